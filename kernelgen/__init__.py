@@ -30,7 +30,7 @@ from kernelgen.runtime.compiled import CompiledKernel, compile
 from kernelgen.runtime.device import DeviceInfo
 from kernelgen.runtime.devices import device_info, devices, synchronize
 from kernelgen.targets.generate import generate_source
-from kernelgen.transforms.blocks import cluster_blocks, group_blocks, persistent_blocks
+from kernelgen.transforms.blocks import group_blocks, persistent_blocks
 from kernelgen.transforms.composition import fuse_kernels, rename_argument, to_batched
 from kernelgen.transforms.data import add_prefetch, buffer_array, precompute
 from kernelgen.transforms.edges import zero_fill
@@ -105,7 +105,6 @@ __all__ = [
     "benchmark",
     "buffer_array",
     "chunk_iname",
-    "cluster_blocks",
     "compile",
     "count",
     "device_info",

@@ -23,8 +23,6 @@ def show_kernel(knl: Kernel) -> str:
         lines.append(f"  blocks start in bands of {knl.block_rows}")
     if knl.resident_blocks:
         lines.append(f"  blocks persist, {knl.resident_blocks} on each multiprocessor")
-    if knl.cluster_size > 1:
-        lines.append(f"  blocks run in clusters of {knl.cluster_size}")
     declared = (t for t in knl.temporaries if (t.shape or t.space) and t.name in knl.written)
     lines += (f"  {t.space or 'temporary'} {_declaration(knl, t)}" for t in declared)
     values = (e for statement in knl.statements for e in (statement.target, statement.value))

@@ -28,8 +28,6 @@ class Kernel:
     """Blocks start in bands of this many values of g.1."""
     resident_blocks: int = 0
     """If positive, a GPU starts this many blocks a multiprocessor, which share all the tiles."""
-    cluster_size: int = 1
-    """This many blocks that start one after another share the tiles that they all fetch."""
 
     def __str__(self) -> str:
         from kernelgen.analysis.printing import show_kernel

@@ -18,7 +18,6 @@ class Tiling(NamedTuple):
     via: Literal["registers", "async", "tma"] = "async"
     resident: int = 0
     band: int = 8
-    cluster: int = 1
 
 
 def tiling_for(dtype: str, capability: int, tiles: int) -> Tiling | None:
@@ -62,5 +61,4 @@ def product_on_tensor_cores(
     if tiling.stages:
         knl = kg.pipeline(knl, "a_tile,b_tile", tiling.stages, via=tiling.via)
     knl = kg.group_blocks(knl, tiling.band)
-    knl = kg.cluster_blocks(knl, tiling.cluster) if tiling.cluster > 1 else knl
     return kg.persistent_blocks(knl, tiling.resident) if tiling.resident else knl

@@ -52,8 +52,6 @@ class EngineCopy:
         self.phases = Access(builder.scratch(f"{name}_phases", "uint32", "private"))
         """A bit for each stage, which a thread flips whenever it has waited for that stage."""
         self.map_name = builder.namer.name(f"{name}_map")
-        self.is_shared = False
-        """Whether the blocks of a cluster fetch the tile together."""
         builder.align(name)
 
     def tensor_map(self, context: Context) -> TensorMap:
@@ -65,11 +63,7 @@ class EngineCopy:
 
     def set_up(self, warps: int) -> Call:
         first = address_of(Access(self.barriers, (_FULL, number(0))))
-        stages = number(self.ring.plan.stages)
-        return Call(self._operation("set_up_stages"), (first, stages, number(warps)))
-
-    def _operation(self, name: str) -> str:
-        return f"{name}_in_cluster" if self.is_shared else name
+        return Call("set_up_stages", (first, number(self.ring.plan.stages), number(warps)))
 
     def _barrier(self, kind: Const, step: Affine, context: Context) -> tuple[Op, Op | Const | Var]:
         stage = self.builder.values(context).index(step % self.ring.plan.stages)
@@ -92,8 +86,7 @@ class EngineCopy:
             return (Call("acquire", (full, address_of(self.phases), stage), self.fill.line),)
 
         def release(context: Context) -> Body:
-            empty, _ = self._barrier(_EMPTY, self.step, context)
-            return (Call(self._operation("release"), (empty,), self.fill.line),)
+            return (Call("release", self._barrier(_EMPTY, self.step, context)[:1], self.fill.line),)
 
         return self._task(acquire, due=True), *body, self._task(release, due=True)
 
@@ -108,9 +101,9 @@ class EngineCopy:
             index = (stage, number(panel), *[number(0)] * len(tile.shape))[: len(tile.shape)]
             corner = (box.corner[0] + panel * box.sides[0], *box.corner[1:])
             ends = address_of(Access(tile.name, index)), address_of(Var(self.map_name))
-            turn = [arithmetic("add", stage, panel)] * self.is_shared
-            args = (*ends, full, *map(values.index, corner), *turn)
-            nodes.append(Call(self._operation(f"copy_box_{len(corner)}d"), args, line))
+            nodes.append(
+                Call(f"copy_box_{len(corner)}d", (*ends, full, *map(values.index, corner)), line)
+            )
         return tuple(nodes)
 
 
@@ -143,16 +136,14 @@ def with_two_roles(
         places.append(Let(iname, place, number(length.const)))
     among_consumers = partial(_as_barrier_of, count)
     body: list[Node] = [Store(copy.phases, Const(0, "uint32")) for copy in copies]
-    in_cluster = (Call("meet_cluster"),) * any(copy.is_shared for copy in copies)
     body += (
         If(arithmetic("equal", thread, 0), tuple(copy.set_up(count // WARP) for copy in copies)),
-        *(in_cluster or [Barrier()]),
+        Barrier(),
         If(
             arithmetic("less", thread, count),
             (*places, *rewritten(consumers, among_consumers)),
             (If(arithmetic("equal", thread, count), producer),),
         ),
-        *in_cluster,
     )
     return HardwareLoop(thread.name, 0, number(0), number(count + WARP)), tuple(body)
 

@@ -13,10 +13,9 @@ class Grid:
         knl, self.builder, self.tiles = builder.knl, builder, loops
         self.resident = knl.resident_blocks * (builder.machine.has_threads and bool(loops))
         self.rows = knl.block_rows if [loop.axis for loop in loops[:2]] == [0, 1] else 1
-        self.cluster_size = knl.cluster_size if loops and builder.machine.capability == 90 else 1
         self.loops = loops
         """What is launched."""
-        if self.resident or self.rows > 1 or self.cluster_size > 1:
+        if self.resident or self.rows > 1:
             # Two negative counts must not make a positive one.
             counts = (arithmetic("maximum", loop.count, 0) for loop in loops)
             total = reduce(lambda left, right: arithmetic("multiply", left, right), counts)

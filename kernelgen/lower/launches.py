@@ -14,7 +14,6 @@ from kernelgen.ir.tags import BLOCK_AXES, THREAD_AXES, UNROLLED
 from kernelgen.lower.async_copies import with_copies_awaited, with_copies_started
 from kernelgen.lower.blocks import block_of, plainest
 from kernelgen.lower.builder import Builder
-from kernelgen.lower.clusters import share_copies
 from kernelgen.lower.context import Context, loop_range
 from kernelgen.lower.copy_engine import EngineCopy, only, with_two_roles
 from kernelgen.lower.declarations import with_declarations
@@ -73,7 +72,7 @@ class LaunchCode:
     def launch(self, number: int, context: Context, indices: tuple[str, ...]) -> Launch:
         builder, copies = self.builder, self.engine_copies
         grid, inside = self._grid(context)
-        block, cluster = tuple(self._block(context)), share_copies(grid, copies, inside)
+        block = tuple(self._block(context))
         written = frozenset(s.target.array for s in self.statements.values())
         loops, is_fetch = Loops(builder, written), set(self.fetches.values()).__contains__
         items = tuple(only(self.items, lambda item: not is_fetch(item))) if copies else self.items
@@ -101,7 +100,6 @@ class LaunchCode:
             grid.resident or resident_blocks(builder, written, block),
             tuple(copy.tensor_map(context) for copy in copies),
             grid.resident,
-            cluster,
         )
 
     def _grid(self, context: Context) -> tuple[Grid, Context]:

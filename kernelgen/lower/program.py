@@ -175,13 +175,6 @@ class TensorMap:
     """The bytes in a swizzled row of the box, or 0."""
 
 
-class Cluster(NamedTuple):
-    """Consecutive blocks that run together: the most, up to `size`, that divide all the `runs`."""
-
-    size: int
-    runs: tuple[Expr, ...]
-
-
 @dataclass(frozen=True, eq=False)
 class Launch:
     """Runs `body` in each thread of each block. `indices` has the host's loops around it."""
@@ -199,7 +192,6 @@ class Launch:
     """Passed by value, after the program's parameters."""
     resident: int = 0
     """If positive, the blocks stride over the grid, and so many a multiprocessor are enough."""
-    cluster: Cluster | None = None
 
 
 _Simple = Store | Atomic | VectorCopy | VectorStore | Declare | Let | Call | Multiply | Barrier
@@ -231,10 +223,8 @@ class Program:
     @property
     def arch_specific(self) -> bool:
         """Whether it uses instructions that only one generation of GPUs has, as sm_90a's."""
-        return any(launch.cluster for launch in self.launches) or any(
-            isinstance(node, Multiply) and node.instruction.exclusive
-            for node in descendants(self.body)
-        )
+        nodes = descendants(self.body)
+        return any(isinstance(node, Multiply) and node.instruction.exclusive for node in nodes)
 
     def type_of(self, expr: Expr) -> str:
         if isinstance(expr, Access):

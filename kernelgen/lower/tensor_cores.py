@@ -182,8 +182,8 @@ def with_waits(builder: Builder, body: Body) -> Body:
 
         def release_before(step: Expr) -> If:
             before = arithmetic("subtract", step, 1)
-            calls = (Call(r.name, (with_value(r.args[0], node.iname, before),)) for r in releases)
-            return If(arithmetic("less", node.start, step), tuple(calls))
+            args = (tuple(with_value(a, node.iname, before) for a in r.args) for r in releases)
+            return If(arithmetic("less", node.start, step), tuple(Call("release", a) for a in args))
 
         # One group stays in flight, so a stage is free only in the iteration after its own.
         acquires = (n for n in node.body if _is_call(n, "acquire"))
@@ -195,7 +195,7 @@ def with_waits(builder: Builder, body: Body) -> Body:
 
 
 def _is_call(node: Node, name: str) -> bool:
-    return isinstance(node, Call) and node.name.removesuffix("_in_cluster") == name
+    return isinstance(node, Call) and node.name == name
 
 
 def _only_multiplies(node: Node) -> bool:

@@ -126,17 +126,6 @@ class _Function(Launcher):
 
         return start
 
-    def clusters_at_once(self, block: Shape, size: int) -> int:
-        cu = bindings()
-        config, shape = cu.CUlaunchConfig(), cu.CUlaunchAttribute()
-        shape.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        shape.value.clusterDim.x, shape.value.clusterDim.y, shape.value.clusterDim.z = size, 1, 1
-        config.gridDimX, config.gridDimY, config.gridDimZ = size, 1, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = block
-        config.sharedMemBytes, config.attrs, config.numAttrs = self.dynamic_shared, [shape], 1
-        with self.context.current():
-            return max(checked(cu.cuOccupancyMaxActiveClusters(self.of_bindings, config)), 1)
-
     def resources(self, block: Shape) -> Resources:
         cu, function, threads = bindings(), self.of_bindings, prod(block)
 

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
-from math import gcd, prod
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -47,9 +47,6 @@ class Launcher(ABC):
 
     @abstractmethod
     def resources(self, block: Shape) -> Resources: ...
-
-    def clusters_at_once(self, block: Shape, size: int) -> int:
-        raise NotImplementedError("only CUDA has clusters.")
 
 
 class GpuExecutable(Executable):
@@ -99,16 +96,7 @@ class GpuExecutable(Executable):
             raise DeviceError(
                 f"a grid of {prod(grid):,} blocks is too large. Give each block more work."
             )
-        cluster = _cluster_size(
-            launch, {**sizes, **dict(zip(launch.indices, indices, strict=True))}
-        )
-        launcher = self._launcher(launch, Style(wide_indices, flat, cluster_size=cluster))
-        if cluster and launch.resident:
-            grid = (
-                cluster * min(-(-grid[0] // cluster), launcher.clusters_at_once(block, cluster)),
-                1,
-                1,
-            )
+        launcher = self._launcher(launch, Style(wide_indices, flat))
         start = launcher.runner((prod(grid), 1, 1) if flat else grid, block, sizes)
         return (lambda *args: start(*args, *indices)) if indices else start
 
@@ -167,9 +155,3 @@ class GpuExecutable(Executable):
 def _shape(loops: tuple[HardwareLoop, ...], values: Mapping[str, int]) -> Shape:
     counts = {loop.axis: evaluate(loop.count, values) for loop in loops}
     return counts.get(0, 1), counts.get(1, 1), counts.get(2, 1)
-
-
-def _cluster_size(launch: Launch, values: Mapping[str, int]) -> int | None:
-    if not (cluster := launch.cluster):
-        return None
-    return gcd(cluster.size, *(evaluate(run, values) for run in cluster.runs))

@@ -198,14 +198,11 @@ class CudaWriter(GpuWriter):
         block, resident = fixed_block(self.launch), self.launch.resident_blocks
         bounds = f"{prod(block) if block else 1024}" + f", {resident}" * bool(resident)
         yield f'extern "C" __global__ void __launch_bounds__({bounds})'
-        if self.launch.cluster and self.ptx.cluster_size > 1:
-            yield "__cluster_dims__(ptx::CLUSTER, 1, 1)"
         yield entry_name(self.program, self.launch)
 
     @cached_property
     def ptx(self) -> Ptx:
-        asked = (launch.cluster.size for launch in self.program.launches if launch.cluster)
-        return Ptx(self.show, self.style.cluster_size or max(asked, default=1))
+        return Ptx(self.show)
 
     def special(self, node: Node) -> Lines:
         if isinstance(node, Call | Multiply):
@@ -217,8 +214,6 @@ class CudaWriter(GpuWriter):
         yield from super().launch_notes(launch)
         if size := dynamic_bytes(self.program, launch):
             yield f"It takes {size} bytes of dynamic shared memory."
-        if launch.cluster:
-            yield f"ptx::CLUSTER has to divide {' and '.join(map(self.show, launch.cluster.runs))}."
         for each in launch.tensor_maps:
             extents, box = ", ".join(map(self.show, each.extents)), ", ".join(map(str, each.box))
             yield (

@@ -80,26 +80,6 @@ _FUNCTIONS = {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
           :: "r"(shared(full)), "r"(bytes) : "memory");""",
     ),
-    "set_up_stages_in_cluster": (
-        f"{_BARRIER}barriers, int stages, int warps",
-        """
-        set_up_stages(barriers, stages, CLUSTER*warps);
-        asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");""",
-    ),
-    "release_in_cluster": (
-        f"{_BARRIER}empty",
-        """
-        if (CLUSTER == 1) return release(empty);
-        __syncwarp();
-        if (threadIdx.x % 32 < CLUSTER)
-          asm volatile("{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1; "
-            "mbarrier.arrive.shared::cluster.b64 _, [there]; }"
-            :: "r"(shared(empty)), "r"(threadIdx.x % 32) : "memory");""",
-    ),
-    "meet_cluster": (
-        "",
-        'asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");',
-    ),
     "describe": (
         "const void *tile, unsigned long long layout",
         "return layout | (shared(tile) >> 4 & 0x3fff);",
@@ -137,18 +117,7 @@ def _families() -> Iterator[tuple[str, tuple[str, str]]]:
             f'  :: "r"(shared(to)), "l"(map), "r"(shared(full)), {inputs} : "memory");'
         )
         own = ", ".join(f"int {x}" for x in corner)
-        params = f"void *to, const TensorMap *map, {_BARRIER}full, {own}"
-        yield f"copy_box_{rank}d", (params, body)
-        body = (
-            f"if (CLUSTER == 1) return copy_box_{rank}d(to, map, full, {', '.join(corner)});\n"
-            "if (turn % CLUSTER != blockIdx.x % CLUSTER) return;\n"
-            f'asm volatile("cp.async.bulk.tensor.{rank}d.shared::cluster.global"\n'
-            '  ".mbarrier::complete_tx::bytes.multicast::cluster "\n'
-            f'  "[%0], [%1, {_placeholders(3, rank)}], [%2], %{3 + rank};"\n'
-            f'  :: "r"(shared(to)), "l"(map), "r"(shared(full)), {inputs},\n'
-            '  "h"((unsigned short)((1 << CLUSTER) - 1)) : "memory");'
-        )
-        yield f"copy_box_{rank}d_in_cluster", (f"{params}, unsigned turn", body)
+        yield f"copy_box_{rank}d", (f"void *to, const TensorMap *map, {_BARRIER}full, {own}", body)
 
 
 _FUNCTIONS |= _families()
@@ -157,8 +126,8 @@ _FUNCTIONS |= _families()
 class Ptx:
     """Spells calls, and keeps the functions that they need in the prelude."""
 
-    def __init__(self, show: Expressions, cluster_size: int) -> None:
-        self.show, self.cluster_size = show, cluster_size
+    def __init__(self, show: Expressions) -> None:
+        self.show = show
         self._defined: dict[str, str] = {}
         self._variants: dict[object, str] = {}
 
@@ -174,8 +143,6 @@ class Ptx:
             self._define(other, *_FUNCTIONS[other])
         if "TensorMap" in params:
             self._defined.setdefault("TensorMap", TENSOR_MAP)
-        if "CLUSTER" in body:
-            self._defined.setdefault("CLUSTER", f"constexpr int CLUSTER = {self.cluster_size};")
         head = f"__device__ inline {_RESULTS.get(name, 'void')} {name}({params})"
         lines = indent(dedent(body).strip(), "  ")
         self._defined.setdefault(name, f"{'template <int N> ' * is_template}{head} {{\n{lines}\n}}")

@@ -39,8 +39,6 @@ class Style:
     """Number all blocks along the first axis, since the others are too short."""
     offsets: bool = False
     """OpenCL only: after all other parameters, take the byte at which each array starts."""
-    cluster_size: int | None = None
-    """CUDA only: the blocks in a cluster, if not as many as the schedule asks for."""
 
 
 def entry_name(program: Program, launch: Launch | None = None) -> str:

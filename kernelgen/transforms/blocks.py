@@ -10,7 +10,6 @@ from kernelgen.transforms.lookup import whole_number
 
 _MOST_RESIDENT = 16
 _MOST_ROWS = 1024
-_CLUSTER_SIZES = (1, 2, 4, 8)
 
 
 def group_blocks(knl: Kernel, rows: int = 8) -> Kernel:
@@ -51,26 +50,3 @@ def persistent_blocks(knl: Kernel, per_multiprocessor: int = 1) -> Kernel:
     if (count := whole_number(per_multiprocessor, "the number of blocks")) > _MOST_RESIDENT:
         raise TransformError(f"a multiprocessor takes at most {_MOST_RESIDENT} persistent blocks.")
     return replace(knl, resident_blocks=count)
-
-
-def cluster_blocks(knl: Kernel, size: int = 2) -> Kernel:
-    """On Hopper, let `size` neighbouring blocks fetch a tile that they all need just once.
-
-    Neighbours lie along g.0, or along g.1 after `group_blocks`. They share the tiles that are
-    pipelined via "tma" and do not depend on that loop. Where `size` does not divide the loop's
-    length and the band's, a call takes smaller clusters.
-
-    >>> knl = kg.make_kernel("{[i,k]: 0<=i<m and 0<=k<n}", "y[i] = sum(k, a[i,k]*x[k])")
-    >>> knl = kg.split_iname(kg.map_to_grid(knl, "i", 32), "k", 64)
-    >>> knl = kg.pipeline(kg.add_prefetch(knl, "x", "k_inner"), "x_fetch", via="tma")
-    >>> print(str(kg.cluster_blocks(knl, 2)).splitlines()[1])
-      blocks run in clusters of 2
-    """
-    pipelines = (tile.pipeline for tile in require_kernel(knl).temporaries)
-    if not any(plan and plan.via == "tma" for plan in pipelines):
-        raise TransformError('cluster_blocks needs a tile that is pipelined with via="tma".')
-    if set(BLOCK_AXES).isdisjoint(knl.tags.values()):
-        raise TransformError("cluster_blocks needs a loop that is tagged g.0, g.1 or g.2.")
-    if (count := whole_number(size, "the size of a cluster")) not in _CLUSTER_SIZES:
-        raise TransformError(f"a cluster has 1, 2, 4 or 8 blocks, not {count}.")
-    return replace(knl, cluster_size=count)
