@@ -13,6 +13,7 @@ from kernelgen.analysis.types import checked_dtypes
 from kernelgen.errors import ArgumentError, KernelgenError
 from kernelgen.frontend.make_kernel import unscheduled
 from kernelgen.gradients import grad
+from kernelgen.interop.torch_dispatch import plainness_test
 from kernelgen.ir.dtypes import kind, strong
 from kernelgen.ir.evaluate import evaluate
 from kernelgen.ir.kernel import Kernel
@@ -38,7 +39,7 @@ def to_torch(knl: Kernel, schedule: Scheduler = autoschedule) -> Callable[..., A
     except ImportError:
         raise KernelgenError("torch is not installed. Install kernelgen's `torch` extra.") from None
     operator = _Operator(torch, require_kernel(knl), schedule)
-    names, required, call = operator.names, operator.required, operator.op
+    names, required = operator.names, operator.required
     result = result_maker(knl.outputs)
 
     def function(*positional: Any, **named: Any) -> Any:
@@ -49,11 +50,10 @@ def to_torch(knl: Kernel, schedule: Scheduler = autoschedule) -> Callable[..., A
             raise ArgumentError(
                 f"this operator takes {', '.join(names)}; it needs {', '.join(required)}."
             )
-        outputs = call(*[given[name] if name in given else named.get(name) for name in names])
-        return result(*operator.as_tuple(outputs))
+        return result(*operator.call([given.get(name, named.get(name)) for name in names]))
 
     function.__name__ = function.__qualname__ = knl.name
-    vars(function)["operator"] = call
+    vars(function)["operator"] = operator.op
     return function
 
 
@@ -89,19 +89,37 @@ class _Operator:
         self.op = torch.library.custom_op(name, self._run, mutates_args=(), schema=schema)
         self.op.register_fake(self._allocate)
         self.op.register_autograd(self._backward, setup_context=self._remember)
+        self._arrays = frozenset(n for n in self.names if knl.named[n].kind == "array")
+        self._is_plain = plainness_test(torch, [name in self._arrays for name in self.names])
+        methods = {"forward": staticmethod(self._forward), "backward": staticmethod(self._backward)}
+        self._function: Any = type(knl.name, (torch.autograd.Function,), methods)
         self._compiled = lru_cache(maxsize=256)(self._compile)
         self._gradient = cache(self._derive)
         self._by_shapes: dict[object, CompiledKernel] = {}
 
-    def as_tuple(self, outputs: Any) -> tuple[Any, ...]:
-        """An operator returns a lone output bare."""
+    def call(self, values: list[Any]) -> tuple[Any, ...]:
+        """The outputs, by the shortest way that has the operator's effect."""
+        torch = self.torch
+        unpack = torch.autograd.forward_ad.unpack_dual
+        if any(isinstance(v, torch.Tensor) and unpack(v).tangent is not None for v in values):
+            # torch would take the derivative to be zero.
+            raise ArgumentError(
+                f"{self.knl.name} has no forward-mode derivative. Use reverse mode."
+            )
+        if torch.compiler.is_compiling() or not self._is_plain(values):
+            outputs = self.op(*values)
+        elif torch.is_grad_enabled() and any(getattr(v, "requires_grad", False) for v in values):
+            outputs = self._function.apply(*values)
+        else:
+            outputs = self._run(*values)
+        # An operator returns a lone output bare.
         return (outputs,) if len(self.knl.outputs) == 1 else tuple(outputs or ())
 
     def _named(self, values: Any) -> dict[str, Any]:
         return {n: v for n, v in zip(self.names, values, strict=True) if v is not None}
 
     def _tensors(self, args: Mapping[str, Any]) -> dict[str, Any]:
-        tensors = {name: args[name] for name in args if self.knl.named[name].kind == "array"}
+        tensors = {name: args[name] for name in args if name in self._arrays}
         if not tensors:
             raise ArgumentError("an operator needs at least one tensor, to know its device.")
         return tensors
@@ -158,6 +176,11 @@ class _Operator:
                 outputs.append(like.new_empty_strided(shape, strides, dtype=dtype))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
+    def _forward(self, ctx: Any, *values: Any) -> Any:
+        outputs = self._run(*values)
+        self._remember(ctx, values, outputs)
+        return outputs
+
     def _remember(self, ctx: Any, inputs: Any, output: Any) -> None:
         args = self._named(inputs)
         tensors = self._tensors(args)
@@ -183,7 +206,7 @@ class _Operator:
             | ctx.others
             | {f"d_{n}": s for n, s in zip(self.knl.outputs, seeds, strict=True)}
         )
-        gradients = backward.as_tuple(backward.op(*map(args.get, backward.names)))
+        gradients = backward.call([args.get(name) for name in backward.names])
         found = dict(zip(backward.knl.outputs, gradients, strict=True))
         return tuple(found[f"d_{name}"] if name in wanted else None for name in self.names)
 

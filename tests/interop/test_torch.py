@@ -74,6 +74,55 @@ def test_it_is_a_well_formed_operator(torch, random):
     assert set(torch.library.opcheck(operator, (random(3, 6), None, None)).values()) == {"SUCCESS"}
 
 
+def test_tracers_and_modes_see_the_operator(torch, random):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    softmax, x, other = kg.to_torch(SOFTMAX), random(3, 6), random(3, 6)
+
+    def step(x, function=softmax):
+        return torch.autograd.grad(function(x).square().sum(), x)[0]
+
+    traced = make_fx(lambda x: step(x))(x)
+    torch.testing.assert_close(traced(other), step(other, lambda x: x.softmax(1)))
+    seen = []
+
+    class Watcher(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(str(function))
+            return function(*args, **(kwargs or {}))
+
+    with Watcher():
+        softmax(x)
+    assert any(name.startswith("kernelgen.") for name in seen)
+
+
+@pytest.mark.filterwarnings("ignore:.*(performance drop|torch.jit)")
+def test_tensors_that_are_not_plain(torch, random):
+    softmax, x = kg.to_torch(SOFTMAX), random(2, 3, 6).detach()
+    torch.testing.assert_close(torch.vmap(softmax)(x), x.softmax(2))
+    negated = torch.complex(x[0], x[1]).conj().imag
+    torch.testing.assert_close(softmax(negated), (-x[1]).softmax(1))
+    assert softmax(x[0].to("meta")).shape == (3, 6)
+    with torch.inference_mode():
+        torch.testing.assert_close(softmax(x[0] + 1), x[0].softmax(1))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_forward_mode_is_refused(torch):
+    softmax, x = kg.to_torch(SOFTMAX), torch.randn(3, 6)
+    for derive in (torch.func.jacfwd(softmax), lambda x: torch.func.jvp(softmax, (x,), (x,))):
+        with pytest.raises(kg.ArgumentError, match="no forward-mode derivative"):
+            derive(x)
+
+
+def test_an_input_that_changes_before_the_backward_pass_is_caught(torch, random):
+    x = random(3, 6) * 2
+    y = kg.to_torch(SOFTMAX)(x)
+    x += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.square().sum().backward()
+
+
 @pytest.mark.slow
 def test_compiled_whole_with_changing_sizes(torch, random):
     dense, softmax = kg.to_torch(DENSE), kg.to_torch(SOFTMAX)
