@@ -93,6 +93,8 @@ class Convolution(Recipe):
     padding: Pair
     deep: bool
     """Whether there are enough channels and filters to fill a tensor core's tiles."""
+    counts: Pair | None = None
+    """The filters and the channels. As constants, they make a GPU's code up to 3 times as fast."""
 
     def plain(self) -> kg.Kernel:
         (rows, columns), (down, across), (top, left) = self.window, self.stride, self.padding
@@ -114,14 +116,19 @@ class Convolution(Recipe):
         pixels = prod((count - 1) * step + reach for count, step, reach in spans)
         return room // ((pixels + filters * prod(self.window)) * itemsize(promoted(*self.dtypes)))
 
+    def _with_counts(self, knl: kg.Kernel) -> kg.Kernel:
+        if not (self.counts and all(self.counts)):
+            return knl
+        return kg.fix_parameters(knl, filters=self.counts[0], channels=self.counts[1])
+
     def for_cuda(self, knl: kg.Kernel, capability: int) -> kg.Kernel:
         """A product of filters and pixels over the channels, for each place in the window."""
         suits = self.dtypes[0] == self.dtypes[1] in HALVES and self.deep and capability >= 80
         if not suits or self._staged_channels(8, 32, 64, 64 << 10) < 16:
             return self.for_gpu(knl)
-        knl = cut(knl, "j", "g.0", own=(32, None))
+        knl = cut(self._with_counts(knl), "j", "g.0", own=(32, None))
         knl = cut(knl, "i", "g.1", row=(8, "l.1"))
-        knl = kg.join_inames(cut(knl, "f", None, own=(64, None)), "b,f_outer", "task", "g.2")
+        knl = cut(knl, "f", None, own=(64, None))
         knl, sweep = cut(knl, "c", None, inner=(16, None)), "f_own,i_row,j_own,c_inner,r,s"
         knl = kg.precompute(knl, "padded", sweep, temporary_name="pixels")
         knl = kg.add_prefetch(knl, "w", sweep, temporary_name="weights")
@@ -133,19 +140,26 @@ class Convolution(Recipe):
                 for axis in range(rank)
             ]
             knl = kg.pad_array(kg.tag_array_axes(knl, tile, ",".join(order)), tile, 8)
-        return kg.tensorize(knl, "f_own,j_own,c_inner", "mma")
+        knl = _filled_by_warps(kg.tensorize(knl, "f_own,j_own,c_inner", "mma"), 8)
+        return kg.join_inames(knl, "b,f_outer", "task", "g.2")
 
     def for_gpu(self, knl: kg.Kernel) -> kg.Kernel:
-        # A block computes 8 x 32 pixels for 32 filters, and a thread 8 x 1 for 8 of them.
-        knl = cut(knl, "j", "g.0", thread=(32, "l.0"))
+        # A block computes 8 x 32 pixels for four groups of filters, and a thread 8 x 1 for one.
+        own = 4 if "float64" in self.dtypes else 8
+        knl = cut(self._with_counts(knl), "j", "g.0", thread=(32, "l.0"))
         knl = cut(knl, "i", "g.1", row=(8, "ilp"))
-        knl = cut(knl, "f", None, thread=(4, "l.1"), own=(8, "ilp"))
+        knl = cut(knl, "f", None, thread=(4, "l.1"), own=(own, "ilp"))
         knl = kg.join_inames(knl, "b,f_outer", "task", "g.2")
-        if not (channels := min(self._staged_channels(8, 32, 32, 28 << 10), 8)):
+        if not (channels := min(self._staged_channels(8, 32, 4 * own, 28 << 10), 8)):
             return knl
         knl = cut(knl, "c", None, inner=(channels, None))
         knl = kg.precompute(knl, "padded", "c_inner,i_row,j_thread,r,s", temporary_name="pixels")
         knl = kg.add_prefetch(knl, "w", "f_thread,f_own,c_inner,r,s", temporary_name="weights")
+        if "w_dim_0" in knl.inames and (rank := len(knl.named["weights"].shape)) > 1:
+            # With the filters fastest, a thread's weights are vectors.
+            order = ",".join(f"N{-axis % rank}" for axis in range(rank))
+            knl = kg.pad_array(kg.tag_array_axes(knl, "weights", order), "weights", 4)
+        knl = _filled_by_warps(knl, 4)
         return kg.tag_inames(knl, "r:unr, s:unr") if prod(self.window) <= 9 else knl
 
     def for_cpu(self, knl: kg.Kernel, vector_bytes: int) -> kg.Kernel:
@@ -164,6 +178,31 @@ class Convolution(Recipe):
             default_tag=None,
             precompute_outer_inames="b,f_outer,i_outer,j_outer,c_outer",
         )
+
+
+def _filled_by_warps(knl: kg.Kernel, warps: int) -> kg.Kernel:
+    """A thread finds its place in a plane, and then copies that of each channel or filter.
+
+    So its addresses are a stride apart, and its loads overlap.
+    """
+    for stem, planes in (("padded", "padded_dim_1"), ("w", "w_dim_0")):
+        places = [i for i in knl.inames if i.startswith(f"{stem}_dim") and i != planes]
+        if not places or planes not in knl.inames:
+            continue
+        knl, place = kg.untag_inames(knl, [planes, *places]), f"{stem}_place"
+        knl = (
+            kg.join_inames(knl, places, place)
+            if places[1:]
+            else kg.rename_iname(knl, places[0], place)
+        )
+        if stem == "padded":
+            knl = cut(knl, place, "unr", warp=(warps, "l.1"), thread=(32, "l.0"))
+            knl = kg.tag_inames(knl, {planes: "unr"})
+        else:
+            knl = cut(knl, place, "unr", thread=(32, "l.0"))
+            knl, planes = cut(knl, planes, "unr", warp=(warps, "l.1")), f"{planes}_outer"
+        knl = kg.prioritize_loops(knl, f"{place}_outer,{planes}")
+    return knl
 
 
 def _pair(given: Any, name: str, least: int) -> Pair:
@@ -186,7 +225,8 @@ def conv2d(
     if x.shape[1] != weights.shape[1]:
         raise kg.ArgumentError(f"'x' has {x.shape[1]} channels, but 'weights' {weights.shape[1]}.")
     steps, pads = _pair(stride, "stride", 1), _pair(padding, "padding", 0)
-    recipe = Convolution(dtypes, weights.shape[2:], steps, pads, min(weights.shape[:2]) >= 8)
+    counts = weights.shape[:2]
+    recipe = Convolution(dtypes, weights.shape[2:], steps, pads, min(counts) >= 8, counts)
     axes = zip(x.shape[2:], recipe.window, recipe.stride, recipe.padding, strict=True)
     m, n = ((extent + 2 * pad - reach) // step + 1 for extent, reach, step, pad in axes)
     if min(m, n, *recipe.window) < 1:

@@ -17,6 +17,7 @@ from kernelgen.lower.builder import Builder
 from kernelgen.lower.context import Context, loop_range
 from kernelgen.lower.copy_engine import EngineCopy, only, with_two_roles
 from kernelgen.lower.declarations import with_declarations
+from kernelgen.lower.divisions import with_divisions_first
 from kernelgen.lower.exchange import exchanging_task
 from kernelgen.lower.grids import Grid
 from kernelgen.lower.hardware import rewritten
@@ -78,6 +79,7 @@ class LaunchCode:
         items = tuple(only(self.items, lambda item: not is_fetch(item))) if copies else self.items
         if builder.machine.has_threads:
             body = loops.code(items, inside.knowing(self._in_block(), builder.threads))
+            body = with_divisions_first(body, inside.names, builder.namer)
         else:
             body = loops.code(
                 with_thread_loops(builder, items, inside) if builder.threads else items, inside

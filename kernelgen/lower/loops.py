@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import groupby
 from math import inf
 
-from kernelgen.analysis.accesses import uses_in
+from kernelgen.analysis.accesses import subscript_form, uses_in
 from kernelgen.analysis.polyhedra import feasible
 from kernelgen.analysis.ranges import Interval, Keep, box, interval, pruned
 from kernelgen.errors import ScheduleError
@@ -268,7 +268,9 @@ class Loops:
     def _over(self, loop: Repeat, found: Range, context: Context) -> Node:
         values, at = self.builder.values(context), variable(loop.iname)
         ends = values.index(found.start), values.index(found.stop)
-        unrolled = loop.unrolled and (not context.at_edge or self._indexes_registers(loop))
+        unrolled = loop.unrolled and (
+            not context.at_edge or self._indexes_registers(loop) or self._fills_a_tile(loop)
+        )
 
         def version(inside: Context) -> For:
             body = self.code(loop.body, inside)
@@ -309,6 +311,19 @@ class Loops:
             and builder.buffers[access.array].space == "private"
             and any(loop.iname in subscript.names for subscript in access.index)
             for access in accesses
+        )
+
+    def _fills_a_tile(self, loop: Repeat) -> bool:
+        """Unrolled, its loads overlap. But each division in a subscript would take a register."""
+        return self.builder.machine.has_threads and all(
+            s.serves
+            and self.builder.buffers[s.target.array].space == "local"
+            and not any(
+                loop.iname in atom.names and atom is not Var(loop.iname)
+                for subscript in s.target.index
+                for atom in subscript_form(subscript).terms
+            )
+            for s in (task.statement for task in loop.tasks)
         )
 
     def _while(self, loop: Repeat, context: Context) -> DoWhile:

@@ -258,6 +258,10 @@ class Values:
         if isinstance(lowered, Op) and lowered.name == "cast" and own == "float32":
             if self.type_of(lowered.args[0]) == dtype and dtype in HALVES:
                 return lowered.args[0]
+        if isinstance(lowered, Op) and lowered.name == "where" and dtype in HALVES:
+            # A conditional copy then moves bits, and no arithmetic waits for its load.
+            test, *branches = lowered.args
+            return Op("where", (test, *(self.converted(b, dtype) for b in branches)), dtype)
         direct = "float32" in (own, dtype) or (own, dtype) == ("float64", "float16")
         if not direct and (own in HALVES or dtype in HALVES):
             return self.converted(self.converted(lowered, "float32"), dtype)

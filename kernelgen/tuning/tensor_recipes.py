@@ -45,9 +45,10 @@ def _tiles(
     survey, by_groups = region.survey, instruction == "wgmma"
     draft.comment(f"Tensor cores multiply tiles of {found.row} by {found.column}.")
     points = survey.points(region.band)
-    rows = draft.choose("tile", 128 if points >= _LARGE else 64, 64, 128)
-    wide = points >= 2 * _LARGE and survey.extents[found.column] > 128
-    columns = (256 if wide else 128) if by_groups else rows
+    height, width = survey.extents[found.row], survey.extents[found.column]
+    rows = draft.choose("tile", 128 if points >= _LARGE and height > 64 else 64, 64, 128)
+    wide = points >= 2 * _LARGE and width > 128
+    columns = 64 if width <= 64 else (256 if wide else 128) if by_groups else rows
     down, across = (
         (max(rows // 64, 1), 1) if by_groups else (2 if halves else max(rows // 32, 1), 2)
     )

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from support import check
+from support import check, working_devices
 
 import kernelgen as kg
 
@@ -125,3 +125,24 @@ def test_a_lone_thread_runs_its_code_once(rng):
     )
     knl = kg.split_iname(knl, "j", 3, inner_tag="unr")
     check(knl, x=rng.integers(9, size=12), b=np.arange(7), m=7, n=5)
+
+
+def test_a_block_divides_by_a_size_only_once(rng):
+    knl = kg.make_kernel("{[i,j,k]: 0<=i<m and 0<=j<n and 0<=k<l}", "y[i,j,k] = x[j,i,k] + 1")
+    knl = kg.join_inames(kg.add_dtypes(knl, {"x": "int32"}), "i,j", tag="g.0")
+    knl = kg.split_iname(knl, "k", 4, inner_tag="unr")
+    body = kg.generate_source(knl, "cuda").partition("\n{\n")[2]
+    assert len(re.findall(r"(?:div|mod)_i32\(|[/%] ?n\b", body)) == 2
+    for shape in ((3, 5, 7), (0, 5, 7), (3, 0, 7)):
+        check(knl, x=rng.integers(0, 9, shape, np.int32))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_a_choice_of_half_precision_values_is_rounded_once(dtype):
+    knl = kg.make_kernel("{[i]: 0<=i<n}", "y[i] = where(i > 0, x[i], 0.1)")
+    knl = kg.add_dtypes(knl, {"x": dtype, "y": "float16"})
+    x = np.array([5, 1 + 2**-11 + 2**-40, np.nan, -np.inf], dtype)
+    for device in working_devices():
+        got = kg.compile(knl, device)(x=x)
+        np.testing.assert_array_equal(got, np.float16([0.1, *x[1:]]))
+    assert dtype != "float16" or "from_f16(x" not in kg.generate_source(knl, "cuda")

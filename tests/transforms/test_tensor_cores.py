@@ -8,7 +8,6 @@ from ml_dtypes import bfloat16
 from support import check, need, oclgrind_findings, script_kernel, why_missing
 
 import kernelgen as kg
-from kernelgen.library.images import Convolution
 from kernelgen.library.lu import BlockedLU
 from kernelgen.library.products import Product
 from kernelgen.library.tensor_cores import Tiling, product_on_tensor_cores
@@ -257,10 +256,9 @@ def test_an_older_gpu_says_what_it_lacks():
 
 def test_the_librarys_convolution(rng):
     for window, stride in (((3, 3), (1, 1)), ((1, 2), (2, 1))):
-        recipe = Convolution(("float16", "float16"), window, stride, (1, 1), True)
         x, w = whole(rng, (2, 18, 9, 35), "float16"), whole(rng, (9, 18, *window), "float16")
         job = kg.library.conv2d.prepare(x, w, stride, 1, device="cpu")
-        knl = recipe.for_cuda(recipe.plain(), 90)
+        knl = job.recipe.for_cuda(job.plain, 90)
         assert "mma.sync" in kg.generate_source(knl)
         check(knl, job.run(), **job.arguments)
 
