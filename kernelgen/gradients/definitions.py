@@ -3,16 +3,19 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from itertools import count
+from itertools import count, islice
 
 from kernelgen.analysis.products import as_copy
 from kernelgen.gradients.gathers import axis_names, gathered, loop_domains
+from kernelgen.gradients.pieces import affine_pieces
 from kernelgen.ir import source
 from kernelgen.ir.affine import Affine, condition_of, substitution, variable, within
 from kernelgen.ir.expr import Access, Const, Expr, Op, Reduce, Var, all_of, rewriter, walk
 from kernelgen.ir.kernel import Kernel, Namer
 from kernelgen.ir.statement import Statement, rewrite_statements
 from kernelgen.ir.variable import Variable
+
+_MOST_PIECES = 32
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,11 @@ def summed(
     knl: Kernel, array: Variable, terms: Iterable[Expr], adding: Sequence[Statement]
 ) -> Definition:
     """The sum of `terms` and of all that the statements add to each element."""
-    gathers = {statement: gathered(knl, statement, array.shape) for statement in adding}
+    gathers: dict[Statement, Expr | None] = {}
+    for statement in adding:
+        pieces = list(islice(affine_pieces(knl, statement), _MOST_PIECES + 1))
+        own = {piece: gathered(knl, piece, array.shape) for piece in pieces}
+        gathers |= own if all(own.values()) and len(own) <= _MOST_PIECES else {statement: None}
     merged: dict[object, Expr] = {}
     for term in (*terms, *filter(None, gathers.values())):
         key = (term.inames, term.domains) if isinstance(term, Reduce) else len(merged)

@@ -1,7 +1,7 @@
 """`grad`: the forward values that are needed again, and then each array's gradient, last first."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 from kernelgen.analysis.ranges import implies
@@ -13,7 +13,7 @@ from kernelgen.gradients.derivatives import NoDerivative, shares
 from kernelgen.gradients.gathers import ONE, ZERO, axis_names, loop_domains, only_if
 from kernelgen.gradients.steps import Step, loop_span, refusal, steps_of
 from kernelgen.ir.affine import affine, condition_of, substitution, variable, within
-from kernelgen.ir.dtypes import kind
+from kernelgen.ir.dtypes import HALVES, kind
 from kernelgen.ir.expr import Access, Const, Expr, Op, Reduce, all_of, walk
 from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.statement import Statement, rewrite_statements
@@ -36,35 +36,50 @@ def grad(knl: Kernel, wrt: Names) -> Kernel:
       for i in range(n + 1):
         d_x[i] = (d_y[i]*x[i + 1] if i < n else 0) + (d_y[i - 1]*x[i - 1] if i >= 1 else 0)
     """
-    inputs = find_variables(knl, wrt, ("array", "value"), "argument")
-    verify(plain := with_rules_expanded(unscheduled(knl)))
-    dtypes = infer_dtypes(plain)
-    for given in inputs:
-        if given.name in knl.written:
-            raise TransformError(f"grad takes inputs, but the kernel writes '{given.name}'.")
-        if kind(dtypes.get(given.name, "float")) != "f":
-            raise TransformError(
-                f"'{given.name}' is {dtypes[given.name]}; only real floats have gradients."
-            )
+    inputs = [v.name for v in find_variables(knl, wrt, ("array", "value"), "argument")]
+    for name in (name for name in inputs if name in knl.written):
+        raise TransformError(f"grad takes inputs, but the kernel writes '{name}'.")
     if not inputs:
         raise TransformError("`wrt` must name at least one input.")
-    return _Sweeps(plain, list({v.name: v for v in inputs}.values()), dtypes).kernel()
+    results, seeds = ({name: f"d_{name}" for name in names} for names in (inputs, knl.outputs))
+    return reverse_mode(knl, results, seeds)
+
+
+def reverse_mode(
+    knl: Kernel, results: Mapping[str, str], seeds: Mapping[str, str], unused: Collection[str] = ()
+) -> Kernel:
+    """`results` and `seeds` name the gradients of some inputs, and of all the outputs.
+
+    An array that is updated may be among both. The seeds of `unused` outputs are never read.
+    """
+    verify(plain := with_rules_expanded(unscheduled(knl)))
+    dtypes = infer_dtypes(plain)
+    for name in (name for name in results if kind(dtypes.get(name, "float")) != "f"):
+        raise TransformError(f"'{name}' is {dtypes[name]}; only real floats have gradients.")
+    return _Sweeps(plain, results, seeds, unused, dtypes).kernel()
 
 
 class _Sweeps:
-    def __init__(self, knl: Kernel, inputs: list[Variable], dtypes: dict[str, str]) -> None:
-        self.knl, self.inputs, self.namer = knl, inputs, knl.namer()
+    def __init__(
+        self,
+        knl: Kernel,
+        results: Mapping[str, str],
+        seeds: Mapping[str, str],
+        unused: Collection[str],
+        dtypes: Mapping[str, str],
+    ) -> None:
+        self.knl, self.results, self.seeds, self.namer = knl, results, seeds, knl.namer()
         self.namer.taken -= {temporary.name for temporary in knl.temporaries}
-        self.namer.taken |= {f"d_{arg.name}" for arg in knl.args}
+        self.namer.taken |= {*results.values(), *seeds.values(), *(f"d_{a.name}" for a in knl.args)}
         self.steps, latest = steps_of(knl, self.namer)
         self.definitions: list[Definition] = []
         self.terms: dict[str, list[Expr]] = defaultdict(list)
         self.adding: dict[str, list[Statement]] = defaultdict(list)
         """The parts of each array's gradient: as terms for one element, and as statements."""
-        self.seeds = [_like(knl.named[name], f"d_{name}") for name in knl.outputs]
-        for name, seed in zip(knl.outputs, self.seeds, strict=True):
+        for name in (name for name in seeds if name not in unused):
+            seed = _like(knl.named[name], seeds[name])
             self.terms[latest[name]].append(Definition(seed, ZERO).element)
-        self.active = {given.name for given in inputs}
+        self.active = set(results)
         self.complex = {name for name, dtype in dtypes.items() if kind(dtype) == "c"}
         self.kept: dict[str, Expr] = {}
         """For a step: where it leaves the previous version's element."""
@@ -77,16 +92,14 @@ class _Sweeps:
             name = step.statement.target.array
             if name in self.active and (self.terms[name] or self.adding[name]):
                 self._backward(step)
-        for given in self.inputs:
-            found = self._gradient(given.name, _like(given, f"d_{given.name}"))
-            is_zero = found.value is ZERO and not found.scatters
-            self.definitions.append(replace(found, value=Const(0.0)) if is_zero else found)
+        for name, result in self.results.items():
+            self._define_result(name, _like(self.knl.named[name], result))
         knl, needed = self.knl, simplified(self.definitions)
         writer = Writer(
             needed,
             {
                 *(arg.name for arg in knl.args),
-                *(s.name for s in self.seeds),
+                *self.seeds.values(),
                 *(d.array.name for d in needed),
             },
         )
@@ -96,12 +109,24 @@ class _Sweeps:
             for v in knl.args
             if v.kind != "size" and (v.name in read or v.name not in knl.written)
         ]
-        added = {f"d_{name}" for name in (*knl.outputs, *(given.name for given in self.inputs))}
+        added = {*self.seeds.values(), *self.results.values()}
         for name in sorted(added & {*knl.sizes, *(arg.name for arg in data)}):
             raise TransformError(f"the gradient needs the name '{name}'. Use rename_argument.")
-        sizes = [_reassigned(v, {arg.name for arg in data}) for v in knl.args if v.kind == "size"]
-        variables = [*data, *self.seeds, *sizes, *writer.variables]
+        passed = {arg.name: arg.name for arg in data}
+        sizes = [_reassigned(v, {**self.seeds, **passed}) for v in knl.args if v.kind == "size"]
+        seeds = (_like(knl.named[name], seed) for name, seed in self.seeds.items())
+        variables = [*data, *seeds, *sizes, *writer.variables]
         return rebuilt(f"{knl.name}_grad", writer.block, variables, knl.assumptions)
+
+    def _define_result(self, name: str, result: Variable) -> None:
+        found = self._gradient(name, result)
+        if found.scatters and result.dtype in HALVES:
+            # One term after another, a half-precision total soon stops growing.
+            wide = Variable(self.namer.name(f"{result.name}_total"), "temporary", "float32")
+            total = self._define(self._gradient(name, replace(wide, shape=result.shape)))
+            found = Definition(result, total)
+        is_zero = found.value is ZERO and not found.scatters
+        self.definitions.append(replace(found, value=Const(0.0)) if is_zero else found)
 
     def _temporary(self, step: Step, stem: str) -> Variable:
         return Variable(self.namer.name(stem), "temporary", shape=step.shape)
@@ -259,8 +284,8 @@ def _like(given: Variable, name: str) -> Variable:
     return Variable(name, "array", given.dtype, given.shape)
 
 
-def _reassigned(size: Variable, passed: set[str]) -> Variable:
+def _reassigned(size: Variable, carriers: Mapping[str, str]) -> Variable:
     """An output's open extent now comes with its gradient."""
-    if size.axis_of and size.axis_of[0] not in passed:
-        return replace(size, axis_of=(f"d_{size.axis_of[0]}", size.axis_of[1]))
-    return size
+    if not size.axis_of:
+        return size
+    return replace(size, axis_of=(carriers[size.axis_of[0]], size.axis_of[1]))

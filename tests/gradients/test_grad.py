@@ -94,6 +94,31 @@ def test_affine_kernels_need_no_atomics(name, rng):
     check(kg.autoschedule(backward, "opencl"), kg.interpret(backward, **given), **given)
 
 
+@pytest.mark.parametrize(
+    "read",
+    [
+        "x[(i + 1) % n, j] * x[(i - 2) % n, (j + 3) % n]",
+        "x[max(i - 1, 0), min(j + 1, n - 1)]**2",
+        "sum(r, r * x[min(max(i + r - 2, 0), n - 1), j]**2)",
+        "x[abs(i - j), where(j > 0, j - 1, n - 1)]**2",
+    ],
+)
+def test_clamped_and_periodic_subscripts_need_no_atomics(read, rng):
+    domains = ["{[i,j]: 0<=i,j<n}", *["{[r]: 0<=r<5}"] * read.startswith("sum")]
+    knl = kg.make_kernel(domains, f"y[i,j] = {read}", [kg.GlobalArg("x", None, "n, n"), ...])
+    backward = kg.grad(knl, "x")
+    assert not any(statement.atomic for statement in backward.statements)
+    for n in (1, 2, 5):
+        given = assert_matches_differences(knl, ["x"], arguments({"x": (n, n)}, rng))
+    check(kg.autoschedule(backward, "opencl"), kg.interpret(backward, **given), **given)
+
+
+def test_a_half_precision_scatter_is_rounded_once():
+    knl = kg.add_dtypes(kg.make_kernel(I, "y[i] = x[at[i]]"), {"x": "float16"})
+    args = {"x": np.ones(2, "e"), "at": np.zeros(3000, "i"), "d_y": np.ones(3000, "e")}
+    check(kg.autoschedule(kg.grad(knl, "x"), "opencl"), np.float16([3000, 0]), **args)
+
+
 def test_indirect_reads_and_sparse_rows(rng):
     knl = kg.make_kernel(
         [I, "{[k]: starts[i] <= k < starts[i+1]}"], "y[i] = b[i] * sum(k, data[k] * x[at[k]])"

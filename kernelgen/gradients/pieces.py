@@ -1,0 +1,65 @@
+"""Subscripts that clamp, reflect or wrap round, as a few affine pieces that can be inverted."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from kernelgen.analysis.polyhedra import feasible
+from kernelgen.analysis.ranges import implies
+from kernelgen.ir.affine import Affine, Constraints, affine, constraints_of, tidy, within
+from kernelgen.ir.expr import Access, Const, Expr, Op, rewriter, walk
+from kernelgen.ir.kernel import Kernel
+from kernelgen.ir.statement import Statement
+
+_MOST_TURNS = 8
+"""A subscript may wrap round this often in each direction."""
+
+Case = tuple[Constraints, Affine]
+
+
+def affine_pieces(knl: Kernel, adding: Statement) -> Iterator[Statement]:
+    """Statements that share out the instances of `adding`, with plainer targets."""
+    known, index = knl.facts + adding.domain, adding.target.index
+    bends = (e for e in walk(*index) if e.is_index and not e.names.isdisjoint(adding.inames))
+    bend, cases = next(((e, own) for e in bends if (own := _cases(e, known))), (None, []))
+    if not cases:
+        yield adding
+    for constraints, form in cases:
+        if feasible(known + constraints):
+            target = Access(adding.target.array, _straightened(index, {bend: form.expr}))
+            piece = replace(adding, target=target, domain=adding.domain + constraints)
+            yield from affine_pieces(knl, piece)
+
+
+def _straightened(index: tuple[Expr, ...], plain: dict[Expr | None, Expr]) -> tuple[Expr, ...]:
+    return tuple(map(tidy, map(rewriter(lambda node: plain.get(node, node)), index)))
+
+
+def _cases(bend: Expr, known: Constraints) -> list[Case]:
+    """Where `bend` has which value. They cover all that is `known`, and do not overlap."""
+
+    def either(test: Affine, first: Expr, otherwise: Affine) -> list[Case]:
+        return [((test,), affine(first)), ((-test - 1,), otherwise)]
+
+    # The constraints must be affine themselves, so the inner bends go first.
+    if not isinstance(bend, Op) or any(_cases(e, known) for e in walk(*bend.args) if e.is_index):
+        return []
+    match bend.name, bend.args:
+        case "maximum", (a, b):
+            return either(affine(a) - affine(b), a, affine(b))
+        case "minimum", (a, b):
+            return either(affine(b) - affine(a), a, affine(b))
+        case "absolute", (a,):
+            return either(affine(a), a, -affine(a))
+        case "where", (test, a, b) if len(tests := constraints_of(test) or ()) == 1:
+            return either(tests[0], a, affine(b))
+        case "remainder", (a, b) if not isinstance(b, Const):
+            return _turns(affine(a), affine(b), known)
+    return []
+
+
+def _turns(number: Affine, period: Affine, known: Constraints) -> list[Case]:
+    reach = within(number, -_MOST_TURNS * period, (_MOST_TURNS + 1) * period)
+    if not all(implies(known, constraint) for constraint in reach):
+        return []
+    rests = (number - turn * period for turn in range(-_MOST_TURNS, _MOST_TURNS + 1))
+    return [(within(rest, 0, period), rest) for rest in rests]
