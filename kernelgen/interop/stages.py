@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kernelgen.analysis.accesses import Site, sites_by_array
 from kernelgen.analysis.ranges import Span, in_terms_of, span
-from kernelgen.analysis.types import Typer, checked_dtypes
+from kernelgen.analysis.types import Typer, checked_dtypes, promoted
 from kernelgen.errors import ScheduleError
 from kernelgen.frontend.flatten import as_accumulation
 from kernelgen.frontend.make_kernel import rebuilt, unscheduled
@@ -21,7 +21,7 @@ from kernelgen.ir.affine import (
     within,
     without_rules,
 )
-from kernelgen.ir.dtypes import strong, widened
+from kernelgen.ir.dtypes import HALVES, WEAK, kind, strong, widened
 from kernelgen.ir.evaluate import evaluate
 from kernelgen.ir.expr import Access, Expr, Op, Reduce, Var, all_of, rewriter
 from kernelgen.ir.kernel import Kernel
@@ -115,9 +115,7 @@ class Stage:
             return Ownership(
                 axes, combined, UPDATES[self.reduction.op] if self.reduction else "add"
             )
-        if declared.kind == "array" and all(
-            s.writes and s.statement.update == "add" for s in sites
-        ):
+        if declared.kind == "array" and all(map(self._adds_in_any_order, sites)):
             return Ownership(axes, combined, "add")
         iname = combined[0]
         line = next(site.statement.line for site in sites if site.writes)
@@ -126,6 +124,15 @@ class Stage:
             f"'{declared.label}'.\n{line}\n  Rechunk the arrays so that the axes which '{iname}' "
             "runs along are whole, or write to another array."
         )
+
+    def _adds_in_any_order(self, site: Site) -> bool:
+        """A plain `+=` does too, unless each step truncates, or rounds to half precision."""
+        statement, dtypes = site.statement, checked_dtypes(self.knl)
+        if not site.writes or statement.update != "add":
+            return False
+        total, term = dtypes[site.access.array], Typer(dtypes)(statement.value)
+        kinds = {kind(total), kind(promoted(total, term))}
+        return statement.atomic or (total not in HALVES and (len(kinds) == 1 or kinds == {*"iu"}))
 
     def tile(self, tiled: Sequence[str]) -> "Tile":
         knl, namer = self.knl, self.knl.namer()
@@ -232,7 +239,8 @@ def stages_of(knl: Kernel) -> Iterator[Stage]:
         declared = (v for v in variables.values() if v.name in used or v.kind == "size")
         return Stage(rebuilt(knl.name, (nest,), declared, knl.assumptions), reduction)
 
-    for nest in source.rewritten(knl.source, without_rules):
+    weak = {name: dtypes[name] for name in lasting if dtypes.get(name) in WEAK}
+    for nest in _read_weakly(source.rewritten(knl.source, without_rules), weak):
         loops: list[source.For] = []
         store = nest
         while isinstance(store, source.For) and len(store.body) == 1:
@@ -244,9 +252,9 @@ def stages_of(knl: Kernel) -> Iterator[Stage]:
             )
             totals: dict[Expr, Expr] = {}
             for total in _movable(store.value, store.target.array, loops):
-                dtype, name = strong(Typer(dtypes)(total)), namer.name(f"{total.op}_total")
+                dtype, name = Typer(dtypes)(total), namer.name(f"{total.op}_total")
                 variables[name] = Variable(
-                    name, "array", widened(dtype), tuple(s.length for s in spans)
+                    name, "array", widened(strong(dtype)), tuple(s.length for s in spans)
                 )
                 totals[total] = Op("cast", (Access(name, cell),), dtype)
                 partial = replace(store, target=Access(name, cell), value=total, atomic=False)
@@ -255,6 +263,32 @@ def stages_of(knl: Kernel) -> Iterator[Stage]:
                 loops, replace(store, value=_with_totals(store.value, totals, exact=True))
             )
         yield stage(nest)
+
+
+def _read_weakly(block: source.Block, weak: Mapping[str, str]) -> source.Block:
+    """Temporaries that are like Python's scalars stay so, although arrays now hold them."""
+
+    def cast(node: Expr) -> Expr:
+        dtype = weak.get(node.array) if isinstance(node, Access) else None
+        return Op("cast", (node,), dtype) if dtype else node
+
+    def visit(node: source.Node) -> source.Node:
+        if isinstance(node, source.Assign):
+            target, value = node.target.rebuild(tuple(map(read, node.target.children))), node.value
+            if target.array in weak and isinstance(value, Op) and node.target in value.args:
+                # An update keeps its form. Its terms are all weak, so that changes no result.
+                terms = (target if arg is node.target else read(arg) for arg in value.args)
+                return replace(node, target=target, value=value.rebuild(tuple(terms)))
+            return replace(node, target=target, value=read(value))
+        node = replace(node, body=tuple(map(visit, node.body)))
+        if isinstance(node, source.For):
+            return replace(node, domain=read(node.domain))
+        if isinstance(node, source.If):
+            node = replace(node, otherwise=tuple(map(visit, node.otherwise)))
+        return replace(node, condition=read(node.condition))
+
+    read = rewriter(cast)
+    return tuple(map(visit, block))
 
 
 def _movable(expr: Expr, written: str, loops: Sequence[source.For]) -> Iterator[Reduce]:

@@ -107,6 +107,28 @@ def test_a_dependence_across_chunks_is_refused(da, rng):
         kg.to_dask(carried)(x=da.ones(9, chunks=3))
 
 
+@pytest.mark.parametrize(
+    ("text", "x"),
+    [
+        ("c = 0.1; y[i] = x[i] > c", np.full(4, 0.1, np.float32)),
+        ("c = 99; c += 1; y[i] = (x[i] + c) // 2", np.full(4, 200, np.uint8)),
+        ("c = 1j; y[i] = x[i]*c", np.ones(4, np.float32)),
+        ("c = 0.1\nfor i\nif x[i] <= c\ny[i] = 1\nend\nend", np.full(4, 0.1, np.float32)),
+    ],
+)
+def test_literals_stay_weak_from_nest_to_nest(text, x, da):
+    knl = kg.make_kernel(I, text)
+    result = kg.to_dask(knl, "cpu", as_it_is)(x=da.from_array(x, 2))
+    assert_same(result.compute(), kg.interpret(knl, x=x))
+
+
+@pytest.mark.parametrize("total, term", [("int32", "float32"), ("float16", "float16")])
+def test_a_plain_sum_that_narrows_at_each_step_is_not_reordered(total, term, da):
+    knl = kg.make_kernel(I, "s[0] += x[i]")
+    with pytest.raises(kg.ScheduleError, match="crosses chunks"):
+        kg.to_dask(knl)(s=np.ones(1, total), x=da.ones(4, dtype=term, chunks=2))
+
+
 def test_a_tile_depends_only_on_its_neighbours(da):
     def fails_at_the_end(block, block_id):
         assert block_id != (7, 0)
