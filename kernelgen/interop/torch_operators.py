@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Mapping
 from functools import cache, lru_cache
-from itertools import count
-from typing import Any
+from itertools import compress, count
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from kernelgen.analysis.accesses import sites_by_array
 from kernelgen.analysis.arguments import require_kernel, result_maker, with_call_dtypes
@@ -12,7 +14,7 @@ from kernelgen.analysis.sizes import symbolic_sizes
 from kernelgen.analysis.types import checked_dtypes
 from kernelgen.errors import ArgumentError, KernelgenError
 from kernelgen.frontend.make_kernel import unscheduled
-from kernelgen.gradients import grad
+from kernelgen.gradients.sweeps import reverse_mode
 from kernelgen.interop.torch_dispatch import plainness_test
 from kernelgen.ir.dtypes import kind, strong
 from kernelgen.ir.evaluate import evaluate
@@ -38,23 +40,60 @@ def to_torch(knl: Kernel, schedule: Scheduler = autoschedule) -> Callable[..., A
         import torch
     except ImportError:
         raise KernelgenError("torch is not installed. Install kernelgen's `torch` extra.") from None
-    operator = _Operator(torch, require_kernel(knl), schedule)
-    names, required = operator.names, operator.required
-    result = result_maker(knl.outputs)
+    return _Function(_Operator(torch, require_kernel(knl), schedule))
 
-    def function(*positional: Any, **named: Any) -> Any:
+
+class _Function:
+    """Checks a call's arguments, since torch's own messages name none of them."""
+
+    def __init__(self, owner: "_Operator") -> None:
+        self._owner, self._result = owner, result_maker(owner.knl.outputs)
+        self.operator = owner.op
+        self.__name__ = self.__qualname__ = owner.knl.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return to_torch, (self._owner.knl, self._owner.schedule)
+
+    def __deepcopy__(self, memo: object) -> "_Function":
+        return self
+
+    def __call__(self, /, *positional: Any, **named: Any) -> Any:
+        names, required = self._owner.names, self._owner.required
         given = dict(zip(names, positional, strict=False))
         unknown = [name for name in named if name not in names or name in given]
-        missing = [name for name in required if name not in given and name not in named]
+        given |= named
+        missing = [name for name in required if given.get(name) is None]
         if unknown or missing or len(positional) > len(names):
             raise ArgumentError(
                 f"this operator takes {', '.join(names)}; it needs {', '.join(required)}."
             )
-        return result(*operator.call([given.get(name, named.get(name)) for name in names]))
+        return self._result(*self._owner.call([self._checked(n, given.get(n)) for n in names]))
 
-    function.__name__ = function.__qualname__ = knl.name
-    vars(function)["operator"] = operator.op
-    return function
+    def _checked(self, name: str, value: Any) -> Any:
+        torch, wants_tensor = self._owner.torch, name in self._owner.arrays
+        if value is None or isinstance(value, torch.fx.Proxy):
+            return value
+        if not isinstance(value, torch.Tensor):
+            numbers = (int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool)
+            if wants_tensor or not isinstance(value, (*numbers, np.generic)):
+                wanted = "a tensor" if wants_tensor else "a number"
+                raise ArgumentError(f"'{name}' must be {wanted}, not {type(value).__name__}.")
+            return value.item() if isinstance(value, np.generic) else value
+        if torch.autograd.forward_ad.unpack_dual(value).tangent is not None:
+            # torch would take the derivative to be zero.
+            raise ArgumentError(
+                f"{self.__name__} has no forward-mode derivative. Use reverse mode."
+            )
+        if wants_tensor:
+            return value
+        if value.numel() != 1 or (value.requires_grad and torch.is_grad_enabled()):
+            raise ArgumentError(
+                f"'{name}' is a number, which gets no gradient. To pass a tensor without axes, "
+                f'declare it as GlobalArg("{name}", shape=()).'
+            )
+        # The operator itself converts a tensor to a number whose type it knows.
+        declared = self._owner.knl.named[name]
+        return value if declared.dtype or declared.kind == "size" else value.item()
 
 
 class _Operator:
@@ -89,8 +128,8 @@ class _Operator:
         self.op = torch.library.custom_op(name, self._run, mutates_args=(), schema=schema)
         self.op.register_fake(self._allocate)
         self.op.register_autograd(self._backward, setup_context=self._remember)
-        self._arrays = frozenset(n for n in self.names if knl.named[n].kind == "array")
-        self._is_plain = plainness_test(torch, [name in self._arrays for name in self.names])
+        self.arrays = frozenset(n for n in self.names if knl.named[n].kind == "array")
+        self._is_plain = plainness_test(torch, [name in self.arrays for name in self.names])
         methods = {"forward": staticmethod(self._forward), "backward": staticmethod(self._backward)}
         self._function: Any = type(knl.name, (torch.autograd.Function,), methods)
         self._compiled = lru_cache(maxsize=256)(self._compile)
@@ -100,26 +139,23 @@ class _Operator:
     def call(self, values: list[Any]) -> tuple[Any, ...]:
         """The outputs, by the shortest way that has the operator's effect."""
         torch = self.torch
-        unpack = torch.autograd.forward_ad.unpack_dual
-        if any(isinstance(v, torch.Tensor) and unpack(v).tangent is not None for v in values):
-            # torch would take the derivative to be zero.
-            raise ArgumentError(
-                f"{self.knl.name} has no forward-mode derivative. Use reverse mode."
-            )
         if torch.compiler.is_compiling() or not self._is_plain(values):
             outputs = self.op(*values)
         elif torch.is_grad_enabled() and any(getattr(v, "requires_grad", False) for v in values):
             outputs = self._function.apply(*values)
         else:
             outputs = self._run(*values)
-        # An operator returns a lone output bare.
+        return self._as_tuple(outputs)
+
+    def _as_tuple(self, outputs: Any) -> tuple[Any, ...]:
+        """An operator returns a lone output bare."""
         return (outputs,) if len(self.knl.outputs) == 1 else tuple(outputs or ())
 
     def _named(self, values: Any) -> dict[str, Any]:
         return {n: v for n, v in zip(self.names, values, strict=True) if v is not None}
 
     def _tensors(self, args: Mapping[str, Any]) -> dict[str, Any]:
-        tensors = {name: args[name] for name in args if name in self._arrays}
+        tensors = {name: args[name] for name in args if name in self.arrays}
         if not tensors:
             raise ArgumentError("an operator needs at least one tensor, to know its device.")
         return tensors
@@ -152,6 +188,8 @@ class _Operator:
         """The outputs, with no elements, for sizes that may be symbolic."""
         knl, args = self.knl, self._named(values)
         tensors = self._tensors(args)
+        if len(devices := {str(tensor.device) for tensor in tensors.values()}) > 1:
+            raise ArgumentError(f"the tensors are on {' and '.join(sorted(devices))}.")
         given = {name: args[name] for name in knl.sizes & args.keys()}
         sizes = symbolic_sizes(knl, {name: tensor.shape for name, tensor in tensors.items()}, given)
         scalars = {
@@ -185,30 +223,43 @@ class _Operator:
         args = self._named(inputs)
         tensors = self._tensors(args)
         ctx.save_for_backward(*tensors.values())
-        ctx.tensor_names, ctx.others = (
-            list(tensors),
-            {n: v for n, v in args.items() if n not in tensors},
-        )
+        ctx.set_materialize_grads(False)
+        ctx.tensor_names = list(tensors)
+        ctx.others = {name: value for name, value in args.items() if name not in tensors}
+        ctx.outputs = [(each.shape, each.dtype) for each in self._as_tuple(output)]
 
-    def _derive(self, dtypes: Any, wrt: tuple[str, ...]) -> "_Operator":
-        return _Operator(
-            self.torch, grad(with_call_dtypes(self.knl, dict(dtypes)), wrt), self.schedule
-        )
+    def _derive(self, dtypes: Any, wrt: tuple[str, ...], unused: tuple[str, ...]) -> "_Gradient":
+        knl = with_call_dtypes(self.knl, dict(dtypes))
+        namer = knl.namer()
+        results, seeds = ({n: namer.name(f"d_{n}") for n in own} for own in (wrt, knl.outputs))
+        backward = reverse_mode(knl, results, seeds, unused)
+        return _Gradient(_Operator(self.torch, backward, self.schedule), results, seeds)
 
     def _backward(self, ctx: Any, *seeds: Any) -> tuple[Any, ...]:
-        tensors = dict(zip(ctx.tensor_names, ctx.saved_tensors, strict=True))
-        wanted = tuple(
-            n for n, needed in zip(self.names, ctx.needs_input_grad, strict=False) if needed
+        tensors, outputs = (
+            dict(zip(ctx.tensor_names, ctx.saved_tensors, strict=True)),
+            self.knl.outputs,
         )
-        backward = self._gradient(_dtypes(tensors), wanted)
-        args = (
-            tensors
-            | ctx.others
-            | {f"d_{n}": s for n, s in zip(self.knl.outputs, seeds, strict=True)}
-        )
+        wanted = tuple(compress(self.names, ctx.needs_input_grad))
+        # A seed of zeros would turn an infinite derivative into NaN.
+        unused = tuple(name for name, seed in zip(outputs, seeds, strict=True) if seed is None)
+        backward, results, seed_names = self._gradient(_dtypes(tensors), wanted, unused)
+        args, like = tensors | ctx.others, tensors[ctx.tensor_names[0]]
+        for name, seed, (shape, dtype) in zip(outputs, seeds, ctx.outputs, strict=True):
+            args[seed_names[name]] = seed
+            for absent in (name, seed_names[name]):
+                if absent in backward.arrays and args.get(absent) is None:
+                    args[absent] = like.new_zeros((), dtype=dtype).expand(shape)
         gradients = backward.call([args.get(name) for name in backward.names])
         found = dict(zip(backward.knl.outputs, gradients, strict=True))
-        return tuple(found[f"d_{name}"] if name in wanted else None for name in self.names)
+        return tuple(found[results[name]] if name in results else None for name in self.names)
+
+
+class _Gradient(NamedTuple):
+    operator: _Operator
+    results: Mapping[str, str]
+    seeds: Mapping[str, str]
+    """What it calls the gradients of the inputs, and those of the outputs."""
 
 
 def _dtypes(tensors: Mapping[str, Any]) -> tuple[tuple[str, str], ...]:

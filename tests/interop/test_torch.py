@@ -1,3 +1,7 @@
+import copy
+import pickle
+
+import numpy as np
 import pytest
 from support import imported, need
 
@@ -49,6 +53,48 @@ def test_gradcheck(torch, random):
 def test_second_derivatives(torch, random):
     cube = kg.to_torch(kg.make_kernel("{[i]: 0<=i<n}", "y[i] = x[i]**2 * x[i+1]"))
     assert torch.autograd.gradgradcheck(cube, (random(5),))
+
+
+def test_a_third_derivative(torch, random):
+    sine, x = kg.to_torch(kg.make_kernel("{[i]: 0<=i<n}", "y[i] = sin(x[i])")), random(3)
+
+    def third(y):
+        for _ in range(3):
+            (y,) = torch.autograd.grad((y * y).sum(), x, create_graph=True)
+        return y
+
+    torch.testing.assert_close(third(sine(x)), third(x.sin()))
+
+
+def test_an_output_that_is_not_used_adds_no_nan(torch, random):
+    function = kg.to_torch(kg.make_kernel("{[i]: 0<=i<n}", "y[i] = 2*x[i]; z[i] = sqrt(x[i])"))
+    x = 0 * random(3)
+    assert torch.autograd.grad(function(x).y.sum(), x)[0].tolist() == [2, 2, 2]
+
+
+def test_gradients_through_an_updated_array(torch, random):
+    knl = kg.make_kernel("{[i]: 0<=i<n}", "y[i+1] = y[i+1]*x[i] + x[i]; z[i] = y[i+1]**2")
+    function = kg.to_torch(knl)
+    assert torch.autograd.gradcheck(lambda x, y: tuple(function(x=x, y=y)), (random(3), random(4)))
+    assert torch.autograd.gradcheck(lambda x: tuple(function(x=x)), (random(3),))
+
+
+def test_scalars(torch):
+    text, x = "y[i] = a*x[i]", torch.ones(3)
+    function = kg.to_torch(kg.make_kernel("{[i]: 0<=i<n}", text))
+    for a in (2, 2.0, np.float32(2), torch.tensor(2.0)):
+        assert function(x=x, a=a).tolist() == [2, 2, 2]
+    a = torch.tensor(2.0, requires_grad=True)
+    with pytest.raises(kg.ArgumentError, match=r'no gradient.*GlobalArg\("a", shape=\(\)\)'):
+        function(x=x, a=a)
+    learnt = kg.make_kernel("{[i]: 0<=i<n}", text, [kg.GlobalArg("a", shape=()), ...])
+    assert torch.autograd.grad(kg.to_torch(learnt)(x=x, a=a).sum(), a)[0] == 3
+
+
+def test_it_can_be_copied_and_pickled(torch):
+    softmax, x = kg.to_torch(SOFTMAX), torch.randn(3, 6)
+    for again in (copy.deepcopy(softmax), pickle.loads(pickle.dumps(softmax))):
+        torch.testing.assert_close(again(x), x.softmax(1))
 
 
 def test_several_outputs_an_index_and_a_size(torch, random):
@@ -162,3 +208,7 @@ def test_bad_calls(torch):
         kg.to_torch(DENSE)(torch.ones(2, 2), bias=1)
     with pytest.raises(kg.ArgumentError, match="axis 0 must be n"):
         kg.to_torch(DENSE)(torch.ones(2, 2), torch.ones(2, 2), torch.ones(3), 1.0)
+    with pytest.raises(kg.ArgumentError, match="'x' must be a tensor, not ndarray"):
+        kg.to_torch(SOFTMAX)(np.ones((2, 2)))
+    with pytest.raises(kg.ArgumentError, match="on cpu and meta"):
+        kg.to_torch(DENSE)(torch.ones(2, 2), torch.ones(2, 2), torch.ones(2, device="meta"), 1.0)
