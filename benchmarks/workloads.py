@@ -316,6 +316,16 @@ _HALVES = [
         flops=lambda n: n**3 / 4,
         tolerance=_HALF_ROUNDING["bfloat16"],
     ),
+]
+_CONVOLUTIONS = [
+    replace(
+        _ARITHMETIC[-1],
+        name="conv2d_strided",
+        arguments=lambda n: (random(n, 64, 56, 56), random(128, 64, 3, 3), 2, 1),
+        label="{} x 64 x 56 x 56, 128 filters of 3 x 3, stride 2",
+        cpu=None,
+        flops=lambda n: n * 2 * 128 * 28**2 * 64 * 9,
+    ),
     replace(
         _ARITHMETIC[-1],
         name="conv2d_half",
@@ -333,4 +343,4 @@ _HALVES = [
         tolerance=2 * _HALF_ROUNDING["float16"],
     ),
 ]
-WORKLOADS = {workload.name: workload for workload in (*_STREAMS, *_ARITHMETIC, *_HALVES)}
+WORKLOADS = {each.name: each for each in (*_STREAMS, *_ARITHMETIC, *_CONVOLUTIONS, *_HALVES)}

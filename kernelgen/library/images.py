@@ -26,6 +26,7 @@ from kernelgen.library.tensor_cores import HALVES
 
 Pair = tuple[int, int]
 _OUTPUTS = ("float32", "float16")
+_WARP = 32, "l.0"
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ class Convolution(Recipe):
     deep: bool
     """Whether there are enough channels and filters to fill a tensor core's tiles."""
     counts: Pair | None = None
-    """The filters and the channels. As constants, they make a GPU's code up to 3 times as fast."""
+    """The filters and the channels. As constants, they spare a GPU many guards."""
 
     def plain(self) -> kg.Kernel:
         (rows, columns), (down, across), (top, left) = self.window, self.stride, self.padding
@@ -185,24 +186,28 @@ def _filled_by_warps(knl: kg.Kernel, warps: int) -> kg.Kernel:
 
     So its addresses are a stride apart, and its loads overlap.
     """
-    for stem, planes in (("padded", "padded_dim_1"), ("w", "w_dim_0")):
-        places = [i for i in knl.inames if i.startswith(f"{stem}_dim") and i != planes]
-        if not places or planes not in knl.inames:
-            continue
-        knl, place = kg.untag_inames(knl, [planes, *places]), f"{stem}_place"
-        knl = (
-            kg.join_inames(knl, places, place)
-            if places[1:]
-            else kg.rename_iname(knl, places[0], place)
-        )
-        if stem == "padded":
-            knl = cut(knl, place, "unr", warp=(warps, "l.1"), thread=(32, "l.0"))
-            knl = kg.tag_inames(knl, {planes: "unr"})
-        else:
-            knl = cut(knl, place, "unr", thread=(32, "l.0"))
-            knl, planes = cut(knl, planes, "unr", warp=(warps, "l.1")), f"{planes}_outer"
-        knl = kg.prioritize_loops(knl, f"{place}_outer,{planes}")
+    if place := _places(knl, "padded", "padded_dim_1"):
+        knl = cut(_joined(knl, place, "pixel"), "pixel", "unr", warp=(warps, "l.1"), thread=_WARP)
+        knl = kg.tag_inames(knl, "padded_dim_1:unr", force=True)
+        knl = kg.prioritize_loops(knl, "pixel_outer,padded_dim_1")
+    if place := _places(knl, "w", "w_dim_0"):
+        knl = cut(_joined(knl, place, "tap"), "tap", "unr", thread=_WARP)
+        knl = cut(kg.untag_inames(knl, "w_dim_0"), "w_dim_0", "unr", warp=(warps, "l.1"))
+        knl = kg.prioritize_loops(knl, "tap_outer,w_dim_0_outer")
     return knl
+
+
+def _places(knl: kg.Kernel, staged: str, planes: str) -> list[str]:
+    """The loops that copy one of several planes. A tile has no axes of length 1."""
+    loops = [iname for iname in knl.inames if iname.startswith(f"{staged}_dim")]
+    return [iname for iname in loops if iname != planes] if planes in loops else []
+
+
+def _joined(knl: kg.Kernel, inames: list[str], name: str) -> kg.Kernel:
+    knl = kg.untag_inames(knl, inames)
+    return (
+        kg.join_inames(knl, inames, name) if inames[1:] else kg.rename_iname(knl, inames[0], name)
+    )
 
 
 def _pair(given: Any, name: str, least: int) -> Pair:

@@ -188,6 +188,14 @@ class Softmax(Recipe):
         )
         return kg.add_dtypes(knl, {"x,y": self.dtype})
 
+    def for_cuda(self, knl: kg.Kernel, capability: int) -> kg.Kernel:
+        if self.columns or self.length <= 4096:
+            return self.for_gpu(knl)
+        # With fewer rows under way, long ones stay in the cache too.
+        lane = ACCESS_BYTES // itemsize(self.dtype), "vec"
+        threads = min(self.length // (4 * lane[0]), 1024), "l.0"
+        return cut(kg.tag_inames(knl, "i:g.0"), "k", None, thread=threads, lane=lane)
+
     def for_gpu(self, knl: kg.Kernel) -> kg.Kernel:
         if self.columns:
             return cut(kg.tag_inames(knl, "i:g.1"), "j", "g.0", thread=(128, "l.0"))
@@ -212,5 +220,6 @@ def softmax(x: Array, axis: int = -1, out: Array = None, device: Any = None) -> 
     """`exp(x) / sum(exp(x))` along an axis, without overflow."""
     x = operand(x, "x")
     dtype, view = dtype_among(x, "x", FLOATS), rows_or_columns(x.shape, axis_in(axis, x.ndim))
-    recipe = Softmax(dtype, min(_length_class(view[1]), _LONG), len(view) == 3)
+    length = _length_class(view[1]) if view[1] <= 1024 else power_of_two(view[1], 4096, 1 << 15)
+    recipe = Softmax(dtype, length, len(view) == 3)
     return Result("y", view, x.shape, dtype, out).job(recipe, device, x=reshaped(x, view))

@@ -28,7 +28,7 @@ _ONE_BLOCK = 2048
 
 def gpu_recipes(region: Region, flat: bool, capability: int) -> Iterator[Recipe]:
     """The best first. `flat` grids and blocks have one axis, so that they can share a launch."""
-    layout = _Layout(region, flat)
+    layout = _Layout(region, flat, 1024 if capability and not flat else 256)
     if scan := shared_scan(region):
         yield partial(layout.scan_in_tiles, scan)
     if contraction := region.contraction():
@@ -59,6 +59,7 @@ def shared_scan(region: Region) -> str | None:
 class _Layout:
     region: Region
     flat: bool
+    most_threads: int = 256
 
     def _blocks(self, draft: Draft, inames: Sequence[str], first_axis: int = 0) -> None:
         if inames and not self._stays_in_one_block():
@@ -161,9 +162,15 @@ class _Layout:
         region, survey = self.region, self.region.survey
         inames, band = region.row_loops(), region.by_contiguity(region.band)
         draft.comment(f"A group of threads shares {', '.join(inames)}.")
-        threads, lanes = draft.choose("threads", 256, 128, 512), self._lanes(draft, inames)
+        lanes, threads = self._lanes(draft, inames), 256
+        if band and inames[1:] and not region.has_steps():
+            # With fewer rows under way, each stays in the cache from one pass to the next.
+            length = max(survey.extents[iname] for iname in inames)
+            threads = power_of_two(length / (4 * lanes), threads, self.most_threads)
+        threads = draft.choose("threads", threads, 128, 256, 512)
         group = min(self._group(draft, inames, threads, lanes), threads)
-        parts = [Part("thread", group, "l.0"), Part("lane", lanes, "vec")]
+        rounds = Part("round", draft.choose("unroll", 1, 4) if lanes > 1 else 1, "ilp")
+        parts = [rounds, Part("thread", group, "l.0"), Part("lane", lanes, "vec")]
         if not band and (root := region.root.loop.iname) not in inames:
             pieces = self._pieces(draft, [root], group, 1)
             draft.cut(root, "step", Part("piece", pieces, "g.0"))

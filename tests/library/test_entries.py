@@ -58,6 +58,7 @@ THROUGH_C = {
     "sum_nothing": (library.sum, np.sum, whole(3, 0), 1),
     "cumsum_rows": (library.cumsum, np.cumsum, pixels(5, 1001), 1),
     "cumsum_columns": (library.cumsum, np.cumsum, whole(10, 101), 0),
+    "softmax_long": (library.softmax, scipy.special.softmax, whole(2, 9001), 1),
     "softmax_columns": (library.softmax, scipy.special.softmax, whole(9, 201), 0),
     "preprocess_half": (library.preprocess, half_planes, pixels(7, 9, 3), *DEFAULTS, np.float16),
     "matmul_large_tiles": (library.matmul, np.matmul, whole(96, 130, 20), whole(96, 20, 131)),
