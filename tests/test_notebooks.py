@@ -30,6 +30,10 @@ def outputs(notebook):
 
 
 @each_notebook
-def test_is_small(path):
+def test_is_small_and_holds_a_whole_run_on_a_gpu(path):
     assert path.stat().st_size < 1_000_000
-    assert code_cells(json.loads(path.read_text()))
+    notebook = json.loads(path.read_text())
+    counts = [cell["execution_count"] for cell in code_cells(notebook)]
+    assert counts == list(range(1, len(counts) + 1))
+    assert "H100" in str(outputs(notebook))
+    assert not any(output["output_type"] == "error" for output in outputs(notebook))
