@@ -145,15 +145,19 @@ class Convolution(Recipe):
         return kg.join_inames(knl, "b,f_outer", "task", "g.2")
 
     def for_gpu(self, knl: kg.Kernel) -> kg.Kernel:
-        # A block computes 8 x 32 pixels for four groups of filters, and a thread 8 x 1 for one.
-        own = 4 if "float64" in self.dtypes else 8
-        knl = cut(self._with_counts(knl), "j", "g.0", thread=(32, "l.0"))
-        knl = cut(knl, "i", "g.1", row=(8, "ilp"))
+        # A thread computes a column of pixels for its warp's filters. Where its windows overlap
+        # little, more filters make up for that.
+        overlaps = self.stride == (1, 1) and self.window[0] > 1
+        rows = 8 if overlaps or (self.counts and self.counts[0] <= 32) else 4
+        own = (32 if "float64" in self.dtypes else 64) // rows
+        knl = cut(self._with_counts(knl), "j", "g.0", thread=_WARP)
+        knl = cut(knl, "i", "g.1", row=(rows, "ilp"))
         knl = cut(knl, "f", None, thread=(4, "l.1"), own=(own, "ilp"))
         knl = kg.join_inames(knl, "b,f_outer", "task", "g.2")
-        if not (channels := min(self._staged_channels(8, 32, 4 * own, 28 << 10), 8)):
+        if not (fitting := self._staged_channels(rows, 32, 4 * own, 28 << 10)):
             return knl
-        knl = cut(knl, "c", None, inner=(channels, None))
+        # A power of two mostly divides the channels, and leaves no short last step.
+        knl = cut(knl, "c", None, inner=(min(1 << fitting.bit_length() - 1, 32), None))
         knl = kg.precompute(knl, "padded", "c_inner,i_row,j_thread,r,s", temporary_name="pixels")
         knl = kg.add_prefetch(knl, "w", "f_thread,f_own,c_inner,r,s", temporary_name="weights")
         if "w_dim_0" in knl.inames and (rank := len(knl.named["weights"].shape)) > 1:

@@ -88,9 +88,17 @@ def arguments(shapes, rng):
 def test_affine_kernels_need_no_atomics(name, rng):
     domains, text, shapes = AFFINE[name]
     knl = kg.make_kernel(domains, text)
+    assert_matches_differences(knl, list(shapes), arguments(shapes, rng))
+    assert not any(statement.atomic for statement in kg.grad(knl, list(shapes)).statements)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", AFFINE)
+def test_gradients_can_be_scheduled(name, rng):
+    domains, text, shapes = AFFINE[name]
+    knl = kg.make_kernel(domains, text)
     given = assert_matches_differences(knl, list(shapes), arguments(shapes, rng))
     backward = kg.grad(knl, list(shapes))
-    assert not any(statement.atomic for statement in backward.statements)
     check(kg.autoschedule(backward, "opencl"), kg.interpret(backward, **given), **given)
 
 

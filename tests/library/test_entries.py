@@ -67,7 +67,7 @@ THROUGH_C = {
     "matmul_complex": (library.matmul, np.matmul, 1j * whole(5, 7, dtype="f8"), whole(7, 3)),
     "dense_relu": (library.dense, dense, whole(2, 7, 9), whole(9, 5), whole(5), "relu"),
     "conv2d": (library.conv2d, references.conv2d, whole(2, 9, 13, 37), whole(35, 9, 3, 3), 1, 1),
-    "conv2d_strided": (library.conv2d, references.conv2d, whole(1, 3, 9, 8), whole(2, 3, 4, 1), 2),
+    "conv2d_strided": (library.conv2d, references.conv2d, whole(1, 3, 9, 8), whole(33, 3, 4, 1), 2),
     "conv2d_one_filter": (library.conv2d, references.conv2d, whole(2, 5, 4, 3), whole(1, 5, 1, 1)),
     "conv2d_one_channel": (library.conv2d, references.conv2d, whole(1, 1, 9, 8), whole(3, 1, 1, 2)),
     "jacobi_step_thin": (library.jacobi_step, references.jacobi_step, whole(5, 1)),
