@@ -236,11 +236,8 @@ class _Operator:
         return _Gradient(_Operator(self.torch, backward, self.schedule), results, seeds)
 
     def _backward(self, ctx: Any, *seeds: Any) -> tuple[Any, ...]:
-        tensors, outputs = (
-            dict(zip(ctx.tensor_names, ctx.saved_tensors, strict=True)),
-            self.knl.outputs,
-        )
-        wanted = tuple(compress(self.names, ctx.needs_input_grad))
+        tensors = dict(zip(ctx.tensor_names, ctx.saved_tensors, strict=True))
+        wanted, outputs = tuple(compress(self.names, ctx.needs_input_grad)), self.knl.outputs
         # A seed of zeros would turn an infinite derivative into NaN.
         unused = tuple(name for name, seed in zip(outputs, seeds, strict=True) if seed is None)
         backward, results, seed_names = self._gradient(_dtypes(tensors), wanted, unused)

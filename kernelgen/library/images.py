@@ -209,9 +209,9 @@ def _places(knl: kg.Kernel, staged: str, planes: str) -> list[str]:
 
 def _joined(knl: kg.Kernel, inames: list[str], name: str) -> kg.Kernel:
     knl = kg.untag_inames(knl, inames)
-    return (
-        kg.join_inames(knl, inames, name) if inames[1:] else kg.rename_iname(knl, inames[0], name)
-    )
+    if len(inames) == 1:
+        return kg.rename_iname(knl, inames[0], name)
+    return kg.join_inames(knl, inames, name)
 
 
 def _pair(given: Any, name: str, least: int) -> Pair:
