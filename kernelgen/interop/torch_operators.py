@@ -1,7 +1,9 @@
 """A kernel as a `torch.library` operator, with autograd."""
 
-from collections.abc import Callable, Mapping
-from functools import cache, lru_cache
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache, lru_cache, partial
+from hashlib import sha256
 from itertools import compress, count
 from typing import Any, NamedTuple
 
@@ -27,7 +29,7 @@ from kernelgen.tuning.calls import call_sizes
 from kernelgen.tuning.scheduler import Scheduler
 
 _SCALARS = {"b": "bool", "i": "SymInt", "u": "SymInt", "f": "float", "c": "complex"}
-_numbers = count()
+_numbers: dict[str, Iterator[int]] = defaultdict(count)
 
 
 def to_torch(knl: Kernel, schedule: Scheduler = autoschedule) -> Callable[..., Any]:
@@ -122,12 +124,7 @@ class _Operator:
             for arg in (*inputs, *updated, *sizes)
         )
         parameters = ", ".join(f"{each}? arg{at}" for at, each in enumerate(types))
-        # A list of tensors would cost each call about as much again.
-        schema = f"({parameters}) -> ({', '.join(['Tensor'] * len(knl.outputs))})"
-        name = f"kernelgen::{ascii_name(knl.name)}_{next(_numbers)}"
-        self.op = torch.library.custom_op(name, self._run, mutates_args=(), schema=schema)
-        self.op.register_fake(self._allocate)
-        self.op.register_autograd(self._backward, setup_context=self._remember)
+        self._register(parameters)
         self.arrays = frozenset(n for n in self.names if knl.named[n].kind == "array")
         self._is_plain = plainness_test(torch, [name in self.arrays for name in self.names])
         methods = {"forward": staticmethod(self._forward), "backward": staticmethod(self._backward)}
@@ -135,6 +132,30 @@ class _Operator:
         self._compiled = lru_cache(maxsize=256)(self._compile)
         self._gradient = cache(self._derive)
         self._by_shapes: dict[object, CompiledKernel] = {}
+
+    def _register(self, parameters: str) -> None:
+        """torch.compile keeps its code on disk, and finds the operators in it by their names.
+
+        So a name stands for one kernel in every process, and its gradient has one from the start.
+        """
+        define, outputs = partial(self.torch.library.custom_op, mutates_args=()), self.knl.outputs
+        digest = sha256(f"{parameters}{self.knl}".encode()).hexdigest()[:16]
+        name = f"kernelgen::{ascii_name(self.knl.name)}_{digest}_{next(_numbers[digest])}"
+        # A list of tensors would cost each call about as much again.
+        schema = f"({parameters}) -> ({', '.join('Tensor' for _ in outputs)})"
+        self.op = define(name, self._run, schema=schema)
+        self.op.register_fake(self._allocate)
+        self.op.register_autograd(self._backward, setup_context=self._remember)
+
+        def gradients_by(method: Callable[..., Any]) -> Callable[..., Any]:
+            return lambda *request: self._gradients(
+                lambda own, values: own._as_tuple(method(own, *values)), *request
+            )
+
+        seeds = "".join(f", Tensor seed{at}" for at in range(len(outputs)))
+        schema = f"(str wanted, str unused, {parameters}{seeds}) -> Tensor[]"
+        self._backward_op = define(f"{name}_backward", gradients_by(_Operator._run), schema=schema)
+        self._backward_op.register_fake(gradients_by(_Operator._allocate))
 
     def call(self, values: list[Any]) -> tuple[Any, ...]:
         """The outputs, by the shortest way that has the operator's effect."""
@@ -228,28 +249,43 @@ class _Operator:
         ctx.others = {name: value for name, value in args.items() if name not in tensors}
         ctx.outputs = [(each.shape, each.dtype) for each in self._as_tuple(output)]
 
-    def _derive(self, dtypes: Any, wrt: tuple[str, ...], unused: tuple[str, ...]) -> "_Gradient":
+    def _derive(self, dtypes: Any, wanted: str, unused: str) -> "_Gradient":
         knl = with_call_dtypes(self.knl, dict(dtypes))
-        namer = knl.namer()
+        namer, wrt = knl.namer(), wanted.split(",")
         results, seeds = ({n: namer.name(f"d_{n}") for n in own} for own in (wrt, knl.outputs))
-        backward = reverse_mode(knl, results, seeds, unused)
+        backward = reverse_mode(knl, results, seeds, unused.split(","))
         return _Gradient(_Operator(self.torch, backward, self.schedule), results, seeds)
 
     def _backward(self, ctx: Any, *seeds: Any) -> tuple[Any, ...]:
-        tensors = dict(zip(ctx.tensor_names, ctx.saved_tensors, strict=True))
-        wanted, outputs = tuple(compress(self.names, ctx.needs_input_grad)), self.knl.outputs
-        # A seed of zeros would turn an infinite derivative into NaN.
-        unused = tuple(name for name, seed in zip(outputs, seeds, strict=True) if seed is None)
-        backward, results, seed_names = self._gradient(_dtypes(tensors), wanted, unused)
-        args, like = tensors | ctx.others, tensors[ctx.tensor_names[0]]
-        for name, seed, (shape, dtype) in zip(outputs, seeds, ctx.outputs, strict=True):
-            args[seed_names[name]] = seed
-            for absent in (name, seed_names[name]):
-                if absent in backward.arrays and args.get(absent) is None:
-                    args[absent] = like.new_zeros((), dtype=dtype).expand(shape)
-        gradients = backward.call([args.get(name) for name in backward.names])
+        args = dict(zip(ctx.tensor_names, ctx.saved_tensors, strict=True)) | ctx.others
+        outputs, given = self.knl.outputs, dict(zip(self.knl.outputs, seeds, strict=True))
+        # A seed of zeros would turn an infinite derivative into NaN, so these are not read.
+        unused = ",".join(name for name in outputs if given[name] is None)
+        for name, (shape, dtype) in zip(outputs, ctx.outputs, strict=True):
+            for own in (given, args) if name in self.arrays else (given,):
+                if own.get(name) is None:
+                    own[name] = args[ctx.tensor_names[0]].new_zeros((), dtype=dtype).expand(shape)
+        wanted = list(compress(self.names, ctx.needs_input_grad))
+        values = [args.get(name) for name in self.names]
+        request = ",".join(wanted), unused, *values, *given.values()
+        # A compiler traces with tensors of its own classes.
+        is_real = type(args[ctx.tensor_names[0]]) in (self.torch.Tensor, self.torch.nn.Parameter)
+        if is_real or self.torch.is_grad_enabled():
+            gradients = self._gradients(_Operator.call, *request)
+        else:
+            gradients = self._backward_op(*request)
+        return tuple(map(dict(zip(wanted, gradients, strict=True)).get, self.names))
+
+    def _gradients(
+        self, run: Callable[..., Any], wanted: str, unused: str, *rest: Any
+    ) -> list[Any]:
+        """`rest` are the operator's arguments, and then its outputs' gradients."""
+        args = self._named(rest[: len(self.names)])
+        backward, results, seeds = self._gradient(_dtypes(self._tensors(args)), wanted, unused)
+        args |= zip(seeds.values(), rest[len(self.names) :], strict=True)
+        gradients = run(backward, [args.get(name) for name in backward.names])
         found = dict(zip(backward.knl.outputs, gradients, strict=True))
-        return tuple(found[results[name]] if name in results else None for name in self.names)
+        return [found[name] for name in results.values()]
 
 
 class _Gradient(NamedTuple):

@@ -1,5 +1,7 @@
 import copy
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -146,6 +148,11 @@ def test_tracers_and_modes_see_the_operator(torch, random):
 def test_tensors_that_are_not_plain(torch, random):
     softmax, x = kg.to_torch(SOFTMAX), random(2, 3, 6).detach()
     torch.testing.assert_close(torch.vmap(softmax)(x), x.softmax(2))
+    jacobians = (
+        torch.autograd.functional.jacobian(function, x[0], vectorize=True)
+        for function in (softmax, lambda x: x.softmax(1))
+    )
+    torch.testing.assert_close(*jacobians)
     negated = torch.complex(x[0], x[1]).conj().imag
     torch.testing.assert_close(softmax(negated), (-x[1]).softmax(1))
     assert softmax(x[0].to("meta")).shape == (3, 6)
@@ -181,6 +188,26 @@ def test_compiled_whole_with_changing_sizes(torch, random):
         losses = ours(x, w, b), (2 * (0.5 * x @ w + b).sigmoid()).softmax(1).square().sum()
         got, want = ((loss, *torch.autograd.grad(loss, (x, w, b))) for loss in losses)
         torch.testing.assert_close(got, want)
+
+
+TRAINING_STEP = """
+import sys, torch, kernelgen as kg
+function = kg.to_torch(kg.make_kernel("{[i]: 0<=i<n}", sys.argv[1]))
+x = torch.arange(4.0, requires_grad=True)
+y = torch.compile(lambda x: function(x), fullgraph=True)(x)
+print(y.tolist(), torch.autograd.grad(y.sum(), x)[0].tolist())
+"""
+
+
+@pytest.mark.slow
+def test_compiled_code_from_an_earlier_process(torch, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    squares = "y[i] = x[i]**2", "[0.0, 1.0, 4.0, 9.0] [0.0, 2.0, 4.0, 6.0]"
+    steps = "y[i] = x[i+1] - x[i]", "[1.0, 1.0, 1.0] [-1.0, 0.0, 0.0, 1.0]"
+    for text, expected in (squares, squares, steps):
+        command = [sys.executable, "-c", TRAINING_STEP, text]
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.stdout.strip() == expected, done.stderr
 
 
 def test_in_a_cuda_graph(torch):
