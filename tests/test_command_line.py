@@ -30,6 +30,7 @@ def test_show(said, target, mark):
     assert mark in said("show", SCRIPT, "--target", target)
 
 
+@pytest.mark.slow
 def test_bench(said):
     need("cpu")
     assert "GB/s" in said("bench", SCRIPT, "n=100000", "--device", "cpu")

@@ -3,6 +3,7 @@
 import os
 
 import numpy as np
+import pytest
 from gradients.differences import assert_matches_differences
 from hypothesis import HealthCheck, given, note, seed, settings
 from hypothesis import strategies as st
@@ -86,6 +87,7 @@ def programs(draw):
 
 
 @seed(0)
+@pytest.mark.slow
 @settings(
     max_examples=EXAMPLES, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

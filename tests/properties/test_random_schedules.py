@@ -68,6 +68,7 @@ def test_each_schedule_is_refused_or_right(device):
     assert outcomes["refused: order"] > 0
 
 
+@pytest.mark.slow
 def test_accepted_schedules_have_no_races(tmp_path):
     code = (
         "from properties.test_random_schedules import run_examples\n"

@@ -263,6 +263,7 @@ def test_the_librarys_convolution(rng):
         check(knl, job.run(), **job.arguments)
 
 
+@pytest.mark.slow
 def test_the_librarys_lu(rng):
     recipe, a = BlockedLU("float64"), rng.standard_normal((1, 101, 101))
     knl = recipe.for_cuda(recipe.plain(), 90)
