@@ -17,6 +17,7 @@ from kernelgen.ir.affine import Affine, Constraints, affine, constraints_of, equ
 from kernelgen.ir.expr import Const, Expr, Op, Var, negate
 
 Point = dict[Expr, int]
+Branch = tuple[Constraints, Affine]
 Cases = list[Constraints]
 """A union of systems."""
 
@@ -83,16 +84,22 @@ def definition(atom: Expr) -> tuple[Constraints, ...] | None:
             return (within(dividend - divisor.const * value, 0, divisor.const),)
         rest = dividend - divisor.const * (dividend // divisor.const)
         return ((*equal(value, rest), *within(value, 0, divisor.const)),)
+    found = branches(atom)
+    return None if found is None else tuple((*c, *equal(value, form)) for c, form in found)
+
+
+def branches(atom: Op) -> list[Branch] | None:
+    """For a choice between indices: where it has which value. These places may overlap."""
     if not atom.is_index or atom.name not in ("where", "minimum", "maximum", "absolute"):
         return None
     if atom.name == "where":
         test, then, otherwise = atom.args
-        branches = ((test, then), (negate(test), otherwise))
-        return tuple(c + equal(value, affine(arm)) for cond, arm in branches for c in cases([cond]))
+        arms = ((test, then), (negate(test), otherwise))
+        return [(c, affine(arm)) for condition, arm in arms for c in cases([condition])]
     first = affine(atom.args[0])
     second = -first if atom.name == "absolute" else affine(atom.args[1])
     lead = second - first if atom.name == "minimum" else first - second
-    return (lead, *equal(value, first)), (-lead - 1, *equal(value, second))
+    return [((lead,), first), ((-lead - 1,), second)]
 
 
 def opaque_atoms(forms: Iterable[Affine]) -> Iterator[Expr]:

@@ -2,18 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import combinations
 
-from kernelgen.analysis.polyhedra import feasible
+from kernelgen.analysis.polyhedra import Branch, branches, feasible
 from kernelgen.analysis.ranges import implies
-from kernelgen.ir.affine import Affine, Constraints, affine, constraints_of, tidy, within
+from kernelgen.ir.affine import Affine, Constraints, affine, tidy, within
 from kernelgen.ir.expr import Access, Const, Expr, Op, rewriter, walk
 from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.statement import Statement
 
 _MOST_TURNS = 8
 """A subscript may wrap round this often in each direction."""
-
-Case = tuple[Constraints, Affine]
 
 
 def affine_pieces(knl: Kernel, adding: Statement) -> Iterator[Statement]:
@@ -34,30 +33,19 @@ def _straightened(index: tuple[Expr, ...], plain: dict[Expr | None, Expr]) -> tu
     return tuple(map(tidy, map(rewriter(lambda node: plain.get(node, node)), index)))
 
 
-def _cases(bend: Expr, known: Constraints) -> list[Case]:
+def _cases(bend: Expr, known: Constraints) -> list[Branch]:
     """Where `bend` has which value. They cover all that is `known`, and do not overlap."""
-
-    def either(test: Affine, first: Expr, otherwise: Affine) -> list[Case]:
-        return [((test,), affine(first)), ((-test - 1,), otherwise)]
-
     # The constraints must be affine themselves, so the inner bends go first.
     if not isinstance(bend, Op) or any(_cases(e, known) for e in walk(*bend.args) if e.is_index):
         return []
-    match bend.name, bend.args:
-        case "maximum", (a, b):
-            return either(affine(a) - affine(b), a, affine(b))
-        case "minimum", (a, b):
-            return either(affine(b) - affine(a), a, affine(b))
-        case "absolute", (a,):
-            return either(affine(a), a, -affine(a))
-        case "where", (test, a, b) if len(tests := constraints_of(test) or ()) == 1:
-            return either(tests[0], a, affine(b))
-        case "remainder", (a, b) if not isinstance(b, Const):
-            return _turns(affine(a), affine(b), known)
-    return []
+    if bend.name == "remainder" and not isinstance(bend.args[1], Const):
+        return _turns(affine(bend.args[0]), affine(bend.args[1]), known)
+    found = branches(bend) or []
+    overlap = any(feasible(known + one + other) for (one, _), (other, _) in combinations(found, 2))
+    return [] if overlap else found
 
 
-def _turns(number: Affine, period: Affine, known: Constraints) -> list[Case]:
+def _turns(number: Affine, period: Affine, known: Constraints) -> list[Branch]:
     reach = within(number, -_MOST_TURNS * period, (_MOST_TURNS + 1) * period)
     if not all(implies(known, constraint) for constraint in reach):
         return []

@@ -43,6 +43,8 @@ class Step:
     previous: str | None
     around: Statement | None = None
     """For a reduction: the statement that starts it, which has its outer loops."""
+    original: str = ""
+    """The kernel's own name for the array."""
 
 
 def steps_of(knl: Kernel, namer: Namer) -> tuple[list[Step], dict[str, str]]:
@@ -86,7 +88,7 @@ def steps_of(knl: Kernel, namer: Namer) -> tuple[list[Step], dict[str, str]]:
             previous, latest[name] = latest.get(name), namer.name(name)
             new = replace(new, target=Access(latest[name], _expanded(target, spans)))
             shape = (*(each.length for each in spans), *declared.shape)
-            steps.append(Step(new, shape, declared.dtype, previous, starts.get(name)))
+            steps.append(Step(new, shape, declared.dtype, previous, starts.get(name), name))
     return steps, latest
 
 

@@ -81,6 +81,7 @@ class _Sweeps:
             self.terms[latest[name]].append(Definition(seed, ZERO).element)
         self.active = set(results)
         self.complex = {name for name, dtype in dtypes.items() if kind(dtype) == "c"}
+        self.halves = {name for name, dtype in dtypes.items() if dtype in HALVES}
         self.kept: dict[str, Expr] = {}
         """For a step: where it leaves the previous version's element."""
 
@@ -93,7 +94,9 @@ class _Sweeps:
             if name in self.active and (self.terms[name] or self.adding[name]):
                 self._backward(step)
         for name, result in self.results.items():
-            self._define_result(name, _like(self.knl.named[name], result))
+            found = self._gradient(name, _like(self.knl.named[name], result), name)
+            is_zero = found.value is ZERO and not found.scatters
+            self.definitions.append(replace(found, value=Const(0.0)) if is_zero else found)
         knl, needed = self.knl, simplified(self.definitions)
         writer = Writer(
             needed,
@@ -117,16 +120,6 @@ class _Sweeps:
         seeds = (_like(knl.named[name], seed) for name, seed in self.seeds.items())
         variables = [*data, *seeds, *sizes, *writer.variables]
         return rebuilt(f"{knl.name}_grad", writer.block, variables, knl.assumptions)
-
-    def _define_result(self, name: str, result: Variable) -> None:
-        found = self._gradient(name, result)
-        if found.scatters and result.dtype in HALVES:
-            # One term after another, a half-precision total soon stops growing.
-            wide = Variable(self.namer.name(f"{result.name}_total"), "temporary", "float32")
-            total = self._define(self._gradient(name, replace(wide, shape=result.shape)))
-            found = Definition(result, total)
-        is_zero = found.value is ZERO and not found.scatters
-        self.definitions.append(replace(found, value=Const(0.0)) if is_zero else found)
 
     def _temporary(self, step: Step, stem: str) -> Variable:
         return Variable(self.namer.name(stem), "temporary", shape=step.shape)
@@ -233,12 +226,20 @@ class _Sweeps:
             for read, under, value in found
         ]
 
-    def _gradient(self, name: str, array: Variable) -> Definition:
-        return summed(self.knl, array, self.terms[name], self.adding[name])
+    def _gradient(self, name: str, array: Variable, original: str) -> Definition:
+        """That of the version `name` of the kernel's variable `original`, as `array`."""
+        found = summed(self.knl, array, self.terms[name], self.adding[name])
+        if not (found.scatters and original in self.halves):
+            return found
+        # One term after another, a half-precision total soon stops growing.
+        wide = Variable(self.namer.name(f"{array.name}_total"), "temporary", "float32", array.shape)
+        total = summed(self.knl, wide, self.terms[name], self.adding[name])
+        return Definition(array, self._define(total))
 
     def _backward(self, step: Step) -> None:
         statement, name = step.statement, step.statement.target.array
-        element = self._define(self._gradient(name, self._temporary(step, f"d_{name}")))
+        array = self._temporary(step, f"d_{name}")
+        element = self._define(self._gradient(name, array, step.original))
         if step.previous in self.active:
             kept = [self.kept[name]] if name in self.kept else []
             self.terms[step.previous].append(only_if(kept, element))

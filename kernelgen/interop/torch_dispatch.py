@@ -6,8 +6,9 @@ Its way through a Python operator takes several times as long as a small kernel'
 from collections.abc import Callable, Sequence
 from typing import Any
 
-_PLAIN_KEYS = "BackendSelect ADInplaceOrView CPU CUDA AutogradCPU AutogradCUDA".split()
-_PLAIN_KEYS += "AutocastCPU", "AutocastCUDA"
+_PLAIN_KEYS = (
+    "BackendSelect ADInplaceOrView CPU CUDA AutogradCPU AutogradCUDA AutocastCPU AutocastCUDA"
+).split()
 _NUMBERS = (bool, int, float, complex)
 
 

@@ -92,9 +92,7 @@ class Convolution(Recipe):
     window: Pair
     stride: Pair
     padding: Pair
-    deep: bool
-    """Whether there are enough channels and filters to fill a tensor core's tiles."""
-    counts: Pair | None = None
+    counts: Pair
     """The filters and the channels. As constants, they spare a GPU many guards."""
 
     def plain(self) -> kg.Kernel:
@@ -118,13 +116,14 @@ class Convolution(Recipe):
         return room // ((pixels + filters * prod(self.window)) * itemsize(promoted(*self.dtypes)))
 
     def _with_counts(self, knl: kg.Kernel) -> kg.Kernel:
-        if not (self.counts and all(self.counts)):
+        if not all(self.counts):
             return knl
         return kg.fix_parameters(knl, filters=self.counts[0], channels=self.counts[1])
 
     def for_cuda(self, knl: kg.Kernel, capability: int) -> kg.Kernel:
         """A product of filters and pixels over the channels, for each place in the window."""
-        suits = self.dtypes[0] == self.dtypes[1] in HALVES and self.deep and capability >= 80
+        fills_tiles = min(self.counts) >= 8
+        suits = self.dtypes[0] == self.dtypes[1] in HALVES and fills_tiles and capability >= 80
         if not suits or self._staged_channels(8, 32, 64, 64 << 10) < 16:
             return self.for_gpu(knl)
         knl = cut(self._with_counts(knl), "j", "g.0", own=(32, None))
@@ -148,7 +147,7 @@ class Convolution(Recipe):
         # A thread computes a column of pixels for its warp's filters. Where its windows overlap
         # little, more filters make up for that.
         overlaps = self.stride == (1, 1) and self.window[0] > 1
-        rows = 8 if overlaps or (self.counts and self.counts[0] <= 32) else 4
+        rows = 8 if overlaps or self.counts[0] <= 32 else 4
         own = (32 if "float64" in self.dtypes else 64) // rows
         knl = cut(self._with_counts(knl), "j", "g.0", thread=_WARP)
         knl = cut(knl, "i", "g.1", row=(rows, "ilp"))
@@ -234,8 +233,7 @@ def conv2d(
     if x.shape[1] != weights.shape[1]:
         raise kg.ArgumentError(f"'x' has {x.shape[1]} channels, but 'weights' {weights.shape[1]}.")
     steps, pads = _pair(stride, "stride", 1), _pair(padding, "padding", 0)
-    counts = weights.shape[:2]
-    recipe = Convolution(dtypes, weights.shape[2:], steps, pads, min(counts) >= 8, counts)
+    recipe = Convolution(dtypes, weights.shape[2:], steps, pads, weights.shape[:2])
     axes = zip(x.shape[2:], recipe.window, recipe.stride, recipe.padding, strict=True)
     m, n = ((extent + 2 * pad - reach) // step + 1 for extent, reach, step, pad in axes)
     if min(m, n, *recipe.window) < 1:

@@ -121,8 +121,23 @@ def test_clamped_and_periodic_subscripts_need_no_atomics(read, rng):
     check(kg.autoschedule(backward, "opencl"), kg.interpret(backward, **given), **given)
 
 
-def test_a_half_precision_scatter_is_rounded_once():
-    knl = kg.add_dtypes(kg.make_kernel(I, "y[i] = x[at[i]]"), {"x": "float16"})
+def test_cases_of_a_subscript_that_overlap_count_once(rng):
+    text = "y[i,j] = x[where(i > 1 and j > 1, i, j)]**2"
+    knl = kg.make_kernel("{[i,j]: 0<=i,j<n}", text, [kg.GlobalArg("x", None, "n"), ...])
+    assert_matches_differences(knl, ["x"], {"x": rng.random(4)})
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "y[i] = x[at[i]]",
+        "<> t[j] = x[j]; y[i] = t[at[i]]",
+        "<> t[j] = 0*x[j]; t[j] = t[j] + x[j]; y[i] = t[at[i]]",
+    ],
+)
+def test_a_half_precision_scatter_is_rounded_once(text):
+    domains = [I, *["{[j]: 0<=j<2}"] * ("j" in text)]
+    knl = kg.add_dtypes(kg.make_kernel(domains, text), {"x": "float16"})
     args = {"x": np.ones(2, "e"), "at": np.zeros(3000, "i"), "d_y": np.ones(3000, "e")}
     check(kg.autoschedule(kg.grad(knl, "x"), "opencl"), np.float16([3000, 0]), **args)
 
