@@ -86,8 +86,10 @@ def confirms_wrong_order(knl, witness):
 
     namesakes = [name for name in sites if knl.named[name].label == witness.array]
     events = [e for name in namesakes for e in events_on(sites[name], sizes)]
+    pairs = [(event, original) for event in events for original in originals(event)]
+    # A witness on an accumulator names the fill itself, whose time is still that of its uses.
     sources, sinks = (
-        [(e, o) for e in events for o in originals(e) if o.is_instance(instance)]
+        [pair for pair in pairs if any(event.is_instance(instance) for event in pair)]
         for instance in witness.instances
     )
     # The source has no such variable, and so no order for it.
