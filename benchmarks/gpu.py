@@ -69,7 +69,7 @@ class Row:
         self.job = workload.entry.prepare(*arguments)
         self.ours = partial(workload.entry, *arguments)
         # OpenCL cannot reach the tensor cores.
-        same_schedule = gpu.twin and not any(s.issue for s in self.job.kernel.statements)
+        same_schedule = gpu.twin and not any(s.mma for s in self.job.kernel.statements)
         self.twin = same_schedule and partial(workload.entry, *on_device(host, gpu.twin))
         self.peer = torch and partial(workload.torch_peer, torch, *_as_tensors(torch, arguments))
         self.reference = self.peer or partial(workload.host_peer, *host)

@@ -93,7 +93,7 @@ def count(knl: Kernel) -> Counts:
     10100
     """
     knl = with_rules_expanded(require_kernel(knl))
-    if any(statement.issue for statement in knl.statements):
+    if any(statement.mma for statement in knl.statements):
         raise LimitError(
             "an instruction's layouts are too intricate to count. Count before tensorize."
         )

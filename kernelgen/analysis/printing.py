@@ -127,8 +127,8 @@ def _assignment(statement: Statement, shown: Constraints) -> str:
         text += " {atomic}"
     if is_print(statement.value):
         text = str(value)
-    if statement.issue:
-        text += f"  # {statement.issue.instruction.name}"
+    if statement.mma:
+        text += f"  # {statement.mma.instruction.name}"
     unshown = condition_of(_needed(statement.domain, shown))
     guard = all_of((unshown, *statement.conditions))
     return text if guard is TRUE else f"if {guard}: {text}"

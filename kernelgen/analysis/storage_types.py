@@ -74,11 +74,11 @@ def _unrounded_owners(
     read_exactly = {
         owners[name]
         for statement in knl.statements
-        if not statement.issue
+        if not statement.mma
         for name in statement.reads & owners.keys()
         if owners.get(statement.target.array) != owners[name]
     }
-    is_tensorized = any(statement.issue for statement in knl.statements)
+    is_tensorized = any(statement.mma for statement in knl.statements)
     undecided = (read_exactly if is_tensorized else set(owners.values())) - rounding
 
     def is_rounded(value: Expr, dtype: str) -> bool:

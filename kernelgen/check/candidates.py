@@ -94,7 +94,7 @@ class Candidates:
             (statement.inames, tuple(node.loop.iname for node in path), site.access.key),
             (site.writes, site.reads, statement.effect, statement.promises),
             self.placement.replicated[site.position],
-            site if statement.serves or statement.issue else None,
+            site if statement.serves or statement.mma else None,
         )
 
     def _shape_of(self, site: Site) -> int:
@@ -105,7 +105,7 @@ class Candidates:
     def _nameless_shape_of(self, site: Site) -> int:
         """Like the shape, but with numbers and tags in place of the names of its loops."""
         statement, tags = site.statement, self.placement.knl.tags
-        if statement.serves or statement.issue or statement.promises or statement.collective:
+        if statement.serves or statement.mma or statement.promises or statement.collective:
             return self._shape(site)
         numbers = {iname: f"%{depth}" for depth, iname in enumerate(statement.inames)}
         rename = loop_renamer(numbers)

@@ -21,7 +21,7 @@ from kernelgen.ir.expr import Access, Var
 from kernelgen.ir.instruction import MATRIX_AXES, QUAD, Instruction
 from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.statement import Statement
-from kernelgen.ir.tags import SUNK
+from kernelgen.ir.tags import INNERMOST
 from kernelgen.ir.variable import Temporary
 
 _WIDER_INTEGERS = {"int16", "int32", "int64"}
@@ -90,15 +90,15 @@ class Fit:
     """How a statement maps onto its instruction. Making one raises an error if it does not."""
 
     def __init__(self, knl: Kernel, statement: Statement) -> None:
-        assert statement.issue
-        self.knl, self.statement, self.issue = knl, statement, statement.issue
-        self.instruction, self._ranges = self.issue.instruction, box(statement.domain)
-        self.inames = self.issue.thread.names | self.issue.register.names | self.issue.step.names
+        assert statement.mma
+        self.knl, self.statement, self.mma = knl, statement, statement.mma
+        self.instruction, self._ranges = self.mma.instruction, box(statement.domain)
+        self.inames = self.mma.thread.names | self.mma.register.names | self.mma.step.names
         """The loops that one instruction stands for."""
         self.pieces = {
             iname: self._values(iname)
             for iname in statement.inames
-            if knl.tags.get(iname) in SUNK and iname not in self.inames
+            if knl.tags.get(iname) in INNERMOST and iname not in self.inames
         }
         """The unrolled loops around it, whose iterations share their factors."""
         self.threads = self._threads()
@@ -134,17 +134,17 @@ class Fit:
         return range(low, high + 1)
 
     def _threads(self) -> dict[str, tuple[Affine, int]]:
-        thread, count = self.issue.thread, self.instruction.threads
+        thread, count = self.mma.thread, self.instruction.threads
         if len(thread.terms) != 2 or not self.instruction.has_quads:
             return {"l.0": (thread, count)}
         quad = (thread // QUAD).part(lambda atom: isinstance(atom, Var))
         return {"l.0": (thread - QUAD * quad, QUAD), "l.1": (quad, count // QUAD)}
 
     def _registers(self) -> list[dict[str, int]]:
-        issue, tags = self.issue, self.knl.tags
+        mma, tags = self.mma, self.knl.tags
         for form, length, allowed in (
             *((form, length, (axis,)) for axis, (form, length) in self.threads.items()),
-            (issue.step, self.instruction.shape[2], (None, "unr")),
+            (mma.step, self.instruction.shape[2], (None, "unr")),
         ):
             iname = min(form.names, default="")
             if (
@@ -153,14 +153,14 @@ class Fit:
                 or self._values(iname) != range(length)
             ):
                 self.refuse(f"'{form}' must be one loop of {length}, tagged {allowed[-1]}.")
-        inames = sorted(issue.register.names)
+        inames = sorted(mma.register.names)
         points = (dict(zip(inames, p, strict=True)) for p in product(*map(self._values, inames)))
-        in_order = sorted(points, key=lambda point: evaluate(issue.register, point))
-        numbers = [evaluate(issue.register, point) for point in in_order]
+        in_order = sorted(points, key=lambda point: evaluate(mma.register, point))
+        numbers = [evaluate(mma.register, point) for point in in_order]
         if numbers != list(range(self.instruction.registers("d"))) or any(
-            tags.get(i) not in SUNK for i in inames
+            tags.get(i) not in INNERMOST for i in inames
         ):
-            self.refuse(f"'{issue.register}' must count its registers, in ilp or vec loops.")
+            self.refuse(f"'{mma.register}' must count its registers, in ilp or vec loops.")
         return in_order
 
     def _domain_of_whole_tiles(self) -> Constraints:
@@ -183,13 +183,13 @@ class Fit:
         return outer
 
     def _operands(self) -> dict[str, Operand]:
-        issue = self.issue
-        held = self.instruction.position("d", issue.thread, issue.register) | {"k": issue.step}
+        mma = self.mma
+        held = self.instruction.position("d", mma.thread, mma.register) | {"k": mma.step}
         if "l.1" in self.threads:
             # The same, in the form that tensorize gives it.
             (place, _), (quad, _) = self.threads.values()
-            held["i"] = self.instruction.position("d", QUAD * quad, issue.register)["i"]
-            held["j"] = self.instruction.position("d", place, issue.register)["j"]
+            held["i"] = self.instruction.position("d", QUAD * quad, mma.register)["i"]
+            held["j"] = self.instruction.position("d", place, mma.register)["j"]
         position = {axis: simplified(Affine() + form, self._ranges) for axis, form in held.items()}
         for_a, for_b = ({axis: position[axis] for axis in MATRIX_AXES[name]} for name in "ab")
         for left, right in (self.factors, self.factors[::-1]):

@@ -21,7 +21,7 @@ def stays_in_place(placement: Placement, name: str) -> bool:
     first, hardware = sites[0], placement.hardware[sites[0].position]
     for site in sites:
         statement, at = site.statement, site.position
-        is_joint = statement.serves or statement.issue or statement.collective
+        is_joint = statement.serves or statement.mma or statement.collective
         if site.access is not first.access or placement.hardware[at] != hardware:
             return False
         if is_joint or placement.replicated[at]:

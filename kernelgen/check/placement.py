@@ -103,9 +103,9 @@ class Placement:
             joined = {axis for axis, iname in on_axis.items() if iname in site.statement.collective}
             on_axis = {axis: iname for axis, iname in on_axis.items() if axis not in joined}
             everywhere |= joined if self.space(site.access.array) == "private" else set()
-        if site.statement.issue and not site.writes:
+        if site.statement.mma and not site.writes:
             # The threads of an instruction read its factors for each other.
-            threads = site.statement.issue.thread.names
+            threads = site.statement.mma.thread.names
             everywhere |= {axis for axis, iname in on_axis.items() if iname in threads}
             on_axis = {axis: iname for axis, iname in on_axis.items() if iname not in threads}
         at_zero: dict[str, Affine | None] = dict.fromkeys(self.axes, constant(0))

@@ -13,9 +13,9 @@ from kernelgen.ir import source
 from kernelgen.ir.expr import Access, Var, access_rewriter
 from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.statement import Coordinate, coordinates_in
-from kernelgen.ir.tags import AXES, SUNK, THREAD_AXES
+from kernelgen.ir.tags import AXES, INNERMOST, THREAD_AXES
 
-_UNORDERED = (*AXES, *SUNK)
+_UNORDERED = (*AXES, *INNERMOST)
 
 
 def unordered_loops(knl: Kernel) -> tuple[frozenset[str], frozenset[str]]:
@@ -25,7 +25,7 @@ def unordered_loops(knl: Kernel) -> tuple[frozenset[str], frozenset[str]]:
         tags.setdefault(step.iname, set()).update(map(knl.tags.get, step.value.names - knl.sizes))
     threads, all_kinds = (
         frozenset(iname for iname, parts in tags.items() if parts and parts <= set(allowed))
-        for allowed in ((*THREAD_AXES, *SUNK), _UNORDERED)
+        for allowed in ((*THREAD_AXES, *INNERMOST), _UNORDERED)
     )
     return threads, all_kinds
 

@@ -8,7 +8,7 @@ import kernelgen.api as kg
 from kernelgen.analysis.polyhedra import opaque_atoms
 from kernelgen.ir.affine import affine
 from kernelgen.ir.statement import coordinates_in
-from kernelgen.ir.tags import AUTO, AXES, SUNK
+from kernelgen.ir.tags import AUTO, AXES, INNERMOST
 
 
 def with_scatters_in_order(knl: kg.Kernel, lockstep: frozenset[str] | None) -> kg.Kernel | None:
@@ -26,7 +26,7 @@ def with_scatters_in_order(knl: kg.Kernel, lockstep: frozenset[str] | None) -> k
         iname
         for statement in scatters
         for iname in statement.inames
-        if knl.tags.get(iname) in (*AXES, *SUNK, AUTO)
+        if knl.tags.get(iname) in (*AXES, *INNERMOST, AUTO)
     }
     steps = (step for s in scatters for step in coordinates_in(s.time))
     in_text = {step.iname for step in steps if step.value.names & parallel}

@@ -164,7 +164,7 @@ def _value(node: ast.expr, names: dict[str, Any]) -> Any:
     )
 
 
-class Issue(NamedTuple):
+class MmaLoops(NamedTuple):
     """Marks an update as an instruction, and says which of its loops that stands for."""
 
     instruction: Instruction

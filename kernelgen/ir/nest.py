@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from kernelgen.ir.statement import Loop, Statement
-from kernelgen.ir.tags import AXES, SUNK
+from kernelgen.ir.tags import AXES, INNERMOST
 
 
 @dataclass(eq=False)
@@ -30,7 +30,7 @@ def time_loops(statement: Statement, tags: Mapping[str, str]) -> tuple[Loop, ...
     return tuple(
         loop
         for depth, loop in enumerate(statement.loops)
-        if (tag := tags.get(loop.iname)) not in AXES and (tag not in SUNK or depth < pinned)
+        if (tag := tags.get(loop.iname)) not in AXES and (tag not in INNERMOST or depth < pinned)
     )
 
 
@@ -47,9 +47,11 @@ class Nest:
         shareable: Path = ()
         for position, statement in enumerate(statements):
             loops = time_loops(statement, tags)
-            sunk = [s for s in statement.loops if tags.get(s.iname) in SUNK and s not in loops]
+            inner = [
+                s for s in statement.loops if tags.get(s.iname) in INNERMOST and s not in loops
+            ]
             path = list(shareable[: _common_length([node.loop for node in shareable], loops)])
-            for loop in (*loops[len(path) :], *(s for s in sunk if tags[s.iname] == "ilp")):
+            for loop in (*loops[len(path) :], *(s for s in inner if tags[s.iname] == "ilp")):
                 node = NestLoop(loop, first=position)
                 (path[-1] if path else self.root).body.append(node)
                 path.append(node)
@@ -58,7 +60,7 @@ class Nest:
                 node.last = position
             shareable = tuple(path[: len(loops)])
             self.paths.append(tuple(path))
-            self.lanes.append(tuple(s.iname for s in sunk if tags[s.iname] == "vec"))
+            self.lanes.append(tuple(s.iname for s in inner if tags[s.iname] == "vec"))
 
     def shared(self, first: int, second: int) -> Path:
         """The loops around both of two statements."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from kernelgen.ir.affine import Affine, Constraints, loop_renamer
 from kernelgen.ir.cached import cached
 from kernelgen.ir.expr import Access, Expr, Operation, Rewriter, reduced_inames
-from kernelgen.ir.instruction import Issue
+from kernelgen.ir.instruction import MmaLoops
 from kernelgen.ir.records import replace
 from kernelgen.ir.source import Line
 
@@ -91,7 +91,7 @@ class TreeUpdate(Update):
 class MatrixUpdate(Update):
     """A sum of products, some of whose loops stand for a hardware instruction."""
 
-    issue: Issue
+    mma: MmaLoops
 
 
 Effect = Write | Update
@@ -132,8 +132,8 @@ class Statement:
         return self.effect.inames if isinstance(self.effect, TreeUpdate) else ()
 
     @property
-    def issue(self) -> Issue | None:
-        return self.effect.issue if isinstance(self.effect, MatrixUpdate) else None
+    def mma(self) -> MmaLoops | None:
+        return self.effect.mma if isinstance(self.effect, MatrixUpdate) else None
 
     @cached
     def inames(self) -> tuple[str, ...]:
@@ -196,8 +196,8 @@ def rewrite_statements(statements: Iterable[Statement], rewrite: Rewriter) -> tu
     def effect(old: Effect) -> Effect:
         if not isinstance(old, MatrixUpdate):
             return old
-        issue = Issue(old.issue.instruction, *map(form, old.issue[1:]))
-        return MatrixUpdate(old.operation, issue)
+        mma = MmaLoops(old.mma.instruction, *map(form, old.mma[1:]))
+        return MatrixUpdate(old.operation, mma)
 
     return tuple(
         Statement(

@@ -3,8 +3,8 @@
 BLOCK_AXES = ("g.0", "g.1", "g.2")
 THREAD_AXES = ("l.0", "l.1", "l.2")
 AXES = BLOCK_AXES + THREAD_AXES
-SUNK = ("ilp", "vec")
+INNERMOST = ("ilp", "vec")
 """These loops move innermost, and each statement has its own copy of them."""
-UNROLLED = ("unr", *SUNK)
+UNROLLED = ("unr", *INNERMOST)
 AUTO = "l.auto"
 TAGS = (*AXES, *UNROLLED, AUTO)

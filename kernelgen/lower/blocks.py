@@ -44,5 +44,5 @@ def check_blocks(proof: Proof, lengths: Mapping[str, Affine], dtypes: Mapping[st
                 f"a block would have {threads} threads, for {loops}, but no device has more than "
                 f"{limits.THREADS_PER_BLOCK}. Split by less."
             )
-        for position in (at for at in members if knl.statements[at].issue):
+        for position in (at for at in members if knl.statements[at].mma):
             check_fit(proof, position, dtypes, {knl.tags[i]: n for i, n in block.items()})

@@ -105,7 +105,7 @@ def _own_part(knl: Kernel, sites: Sequence[Site], axis: int) -> _Axis | None:
         return all(knl.tags.get(name) in THREAD_AXES for name in atom.names)
 
     shared = sites[0].index[axis].part(of_threads)
-    if not shared.terms or any(site.statement.issue and not site.writes for site in sites):
+    if not shared.terms or any(site.statement.mma and not site.writes for site in sites):
         return None
     subscripts, layouts = {}, set()
     for site in sites:

@@ -57,7 +57,7 @@ class Environment:
     @cached
     def is_tensorized(self) -> bool:
         statements = self.proof.placement.knl.statements
-        return any(statements[at].issue for at in self.outline.members)
+        return any(statements[at].mma for at in self.outline.members)
 
     def rings_via(self, way: str) -> list[Ring]:
         return [ring for ring in self.rings if ring.plan.via == way]

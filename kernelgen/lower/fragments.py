@@ -19,7 +19,7 @@ from kernelgen.check.checker import Proof
 from kernelgen.check.fit import Fit
 from kernelgen.ir.affine import Affine, affine, variable, within
 from kernelgen.ir.evaluate import evaluate
-from kernelgen.ir.tags import SUNK, THREAD_AXES, UNROLLED
+from kernelgen.ir.tags import INNERMOST, THREAD_AXES, UNROLLED
 from kernelgen.lower.machine import Machine
 
 Point = Mapping[str, int]
@@ -38,7 +38,7 @@ class Fragment:
 
 def fragments_in(proof: Proof, lengths: Mapping[str, Affine], machine: Machine) -> list[Fragment]:
     placement = proof.placement
-    products = (at for at, s in enumerate(placement.knl.statements) if s.issue)
+    products = (at for at, s in enumerate(placement.knl.statements) if s.mma)
     found = (each for at in products for each in _fragments_of(proof, lengths, at))
     return list(found) if machine.capability else []
 
@@ -61,7 +61,7 @@ def _fragments_of(proof: Proof, lengths: Mapping[str, Affine], position: int) ->
 def _is_whole(proof: Proof, lengths: Mapping[str, Affine], write: Site, read: Site) -> bool:
     """Whether all the product's threads run the write together, for all its unrolled loops."""
     placement, knl, statement = proof.placement, proof.placement.knl, write.statement
-    inner = {i for i in statement.inames if knl.tags.get(i) in (*SUNK, *THREAD_AXES)}
+    inner = {i for i in statement.inames if knl.tags.get(i) in (*INNERMOST, *THREAD_AXES)}
     bounds = (c for c in statement.domain if not c.names.isdisjoint(inner))
     ends = tuple(c for iname in inner for c in within(variable(iname), 0, lengths[iname]))
     sites = (site for name in statement.reads for site in placement.sites[name])
@@ -83,7 +83,7 @@ def _matched(
     def loops(inames: tuple[str, ...], kinds: tuple[str, ...]) -> dict[str, range]:
         return {i: range(lengths[i].const) for i in inames if tags.get(i) in kinds}
 
-    threads, own = (loops(write.statement.inames, kinds) for kinds in (THREAD_AXES, SUNK))
+    threads, own = (loops(write.statement.inames, kinds) for kinds in (THREAD_AXES, INNERMOST))
     pieces = loops(fit.statement.inames, UNROLLED)
     pieces = {iname: values for iname, values in pieces.items() if iname in operand.corner.names}
     if not all(affine(part).names <= {*threads, *pieces} for part in operand.corner.index):
@@ -98,7 +98,7 @@ def _matched(
         return np.array([zero + subscript for subscript in subscripts], np.int64).tobytes()
 
     written = {cells(evaluate(f, everyone | p) for f in write.index): p for p in _points(own)}
-    thread, count = evaluate(fit.issue.thread, everyone), fit.instruction.registers(matrix)
+    thread, count = evaluate(fit.mma.thread, everyone), fit.instruction.registers(matrix)
     places = [fit.instruction.position(matrix, thread, register) for register in range(count)]
     words = {}
     for piece in _points(pieces):

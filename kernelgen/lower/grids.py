@@ -51,7 +51,7 @@ def number_tiles(env: Environment, launch: Launch) -> Launch:
     """Launch one row of blocks, if they are grouped in bands or stride over the tiles."""
     tiles, placement, namer = launch.grid, env.knl.schedule, env.symbols.namer
     # Beside a product on tensor cores, other launches would only lose by it.
-    is_meant = env.is_tensorized or not any(s.issue for s in env.knl.statements)
+    is_meant = env.is_tensorized or not any(s.mma for s in env.knl.statements)
     resident = placement.resident_blocks if env.machine.has_threads and is_meant else 0
     has_rows = [loop.axis for loop in tiles[:2]] == [0, 1]
     band_rows = placement.block_rows if has_rows and is_meant else 1

@@ -89,7 +89,7 @@ class Host:
             *self._nodes(outline_program(proof, lengths), ()),
             *self._copy_launches(twins),
         )
-        instructions = (s.issue.instruction for s in knl.statements if s.issue)
+        instructions = (s.mma.instruction for s in knl.statements if s.mma)
         lengthy = {name: total.is_long for name, total in sums.items()} | integer_sums
         self.program = Program(
             knl.name,

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from kernelgen.ir.expr import Expr, Op
 from kernelgen.ir.statement import Statement
-from kernelgen.ir.tags import SUNK
+from kernelgen.ir.tags import INNERMOST
 from kernelgen.lower.environment import Environment
 from kernelgen.lower.program import Body, Launch, Node
 from kernelgen.lower.tree import Repeat, Task, tasks_of
@@ -17,7 +17,7 @@ def add_in_place(env: Environment, launch: Launch) -> Launch:
         return launch
     statements = {task.position: task.statement for task in tasks_of(launch.body)}
     changed: dict[int | None, Statement | None] = {}
-    for product in (statement for statement in statements.values() if statement.issue):
+    for product in (statement for statement in statements.values() if statement.mma):
         positions = [site.position for site in env.proof.placement.sites[product.target.array]]
         if len(positions) == 3 and (seed := _seed(env, product, positions, statements)):
             start, middle, end = positions
@@ -49,7 +49,7 @@ def _seed(
     value, total = end.value, env.buffers[end.target.array]
     if not (isinstance(value, Op) and value.name == "add" and value.args[1] is cell):
         return None
-    seed, own = value.args[0], {i for i in end.inames if env.knl.tags.get(i) in SUNK}
+    seed, own = value.args[0], {i for i in end.inames if env.knl.tags.get(i) in INNERMOST}
     between = [statements[at] for at in range(positions[0] + 1, positions[2]) if at != positions[1]]
     nest, sums = env.proof.placement.nest, env.buffers[cell.array]
     around = {node.loop.iname for node in nest.shared(positions[0], positions[2])}

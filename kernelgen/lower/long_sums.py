@@ -98,7 +98,7 @@ def find_integer_sums(placement: Placement) -> dict[str, Expr]:
     """The int64 sums of tensor cores, each with the sizes at which their int32 might overflow."""
     sums: dict[str, Expr] = {}
     for update in placement.knl.statements:
-        if update.issue and update.issue.instruction.accumulator == "int32":
+        if update.mma and update.mma.instruction.accumulator == "int32":
             counter = _TermCounter(placement, update.target.array)
             is_open = counter.has_open_length(update)
             sums[update.target.array] = TRUE if is_open else counter.is_long([update])
@@ -219,8 +219,8 @@ def _product(factors: Iterable[Affine]) -> Expr:
 
 
 def _most_terms(addition: Statement) -> int:
-    if addition.issue:
-        is_integer = addition.issue.instruction.dtype == "int8"
+    if addition.mma:
+        is_integer = addition.mma.instruction.dtype == "int8"
         return _MOST_INT8_PRODUCTS if is_integer else _LONG_ON_TENSOR_CORES
     # In a matrix product, each factor varies along a loop of the result that the other lacks.
     results = addition.target.names

@@ -82,7 +82,7 @@ def _will_synchronise(knl: Kernel, loop: Repeat) -> bool:
     """Whether it holds work that a GPU's threads do together."""
     statements = [task.statement for task in loop.tasks]
     plans = (knl.pipelines.get(statement.target.array) for statement in statements)
-    return any(s.issue for s in statements) or any(p and p.via != "registers" for p in plans)
+    return any(s.mma for s in statements) or any(p and p.via != "registers" for p in plans)
 
 
 def _unbounded_error(loop: Repeat, is_uniform: bool) -> ScheduleError:

@@ -53,7 +53,7 @@ def _for_the_whole_tile(
     """
     tags, target = env.knl.tags, statement.target
     cell = {s.name for s in target.index if isinstance(s, Var) and tags.get(s.name) in UNROLLED}
-    if not cell or (statement.issue and env.machine.capability):
+    if not cell or (statement.mma and env.machine.capability):
         return statement
     fixed = env.knl.sizes.union(iname for iname in statement.inames if tags.get(iname) in AXES)
     reads = [use for use, _ in uses_in(statement)]

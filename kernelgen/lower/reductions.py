@@ -9,7 +9,7 @@ from kernelgen.ir.expr import Access
 from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.reducers import is_ordered
 from kernelgen.ir.statement import Statement, TreeUpdate
-from kernelgen.ir.tags import BLOCK_AXES, SUNK, THREAD_AXES
+from kernelgen.ir.tags import BLOCK_AXES, INNERMOST, THREAD_AXES
 from kernelgen.ir.variable import Accumulator, UserTemporary
 from kernelgen.lower.automatic import thread_counts
 from kernelgen.transforms.loops import split_iname
@@ -19,7 +19,7 @@ from kernelgen.transforms.reindex import reindex_loops
 
 def make_partial_results(knl: Kernel) -> Kernel:
     """Those over blocks come first, so that all else is combined before the launch ends."""
-    return _split_along(_split_along(knl, [BLOCK_AXES]), [BLOCK_AXES, THREAD_AXES, SUNK])
+    return _split_along(_split_along(knl, [BLOCK_AXES]), [BLOCK_AXES, THREAD_AXES, INNERMOST])
 
 
 def _split_along(knl: Kernel, kinds: Sequence[Sequence[str]]) -> Kernel:
@@ -62,7 +62,7 @@ def _combine_over(knl: Kernel, position: int, inames: list[str]) -> Kernel:
     names = [namer.name(f"{iname}_part") for iname in inames]
     renaming = dict(zip(inames, map(variable, names), strict=True))
     knl = reindex_loops(knl, renaming, names, (), lambda statement: statement is combine)
-    if tag in SUNK:
+    if tag in INNERMOST:
         return knl.with_tags(dict.fromkeys(names, "unr"))
     knl = _with_start_before(knl, position)
     if threads and "l.0" not in map(knl.tags.get, combine.inames):
@@ -76,7 +76,7 @@ def _only_reads_registers(knl: Kernel, update: Statement, inames: list[str]) -> 
     return (
         isinstance(value, Access)
         and isinstance(knl.named[value.array], UserTemporary)
-        and knl.tags[inames[0]] in SUNK
+        and knl.tags[inames[0]] in INNERMOST
         and set(inames) == set(loops_reduced_by(knl, update))
     )
 

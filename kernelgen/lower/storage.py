@@ -12,7 +12,7 @@ from kernelgen.ir.affine import Affine
 from kernelgen.ir.dtypes import itemsize
 from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.nest import Nest
-from kernelgen.ir.tags import AXES, BLOCK_AXES, SUNK, THREAD_AXES
+from kernelgen.ir.tags import AXES, BLOCK_AXES, INNERMOST, THREAD_AXES
 from kernelgen.ir.variable import Control, Generated
 from kernelgen.lower.contraction import Contracted, contractions, owning_inames
 from kernelgen.lower.launch_cuts import cut_between_grids, cut_between_shapes
@@ -94,7 +94,7 @@ def _may_expand(placement: Placement, name: str, iname: str, contracted: Contrac
         return False
     if isinstance(temporary, Generated) or iname in contracted.get(name, ()):
         return True
-    return tag in SUNK or (tag in AXES and name not in placement.knl.spaces)
+    return tag in INNERMOST or (tag in AXES and name not in placement.knl.spaces)
 
 
 def _too_large(

@@ -12,7 +12,7 @@ from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.nest import Nest
 from kernelgen.ir.records import replace
 from kernelgen.ir.statement import Statement, rewrite_statements
-from kernelgen.ir.tags import AXES, BLOCK_AXES, SUNK, THREAD_AXES, UNROLLED
+from kernelgen.ir.tags import AXES, BLOCK_AXES, INNERMOST, THREAD_AXES, UNROLLED
 from kernelgen.lower.context import is_bounded
 
 
@@ -33,15 +33,15 @@ def unroll_in_place_around_ragged_loops(knl: Kernel) -> Kernel:
     for statement in {(s.loops, s.domain): s for s in knl.statements}.values():
         for depth, loop in enumerate(statement.loops):
             outer = statement.inames[:depth]
-            sunk = {iname for iname in outer if knl.tags.get(iname) in SUNK}
-            if not sunk or loop.flag or loop.iname in knl.tags:
+            inner = {iname for iname in outer if knl.tags.get(iname) in INNERMOST}
+            if not inner or loop.flag or loop.iname in knl.tags:
                 continue
             atoms = atoms_with_arguments(c for c in statement.domain if loop.iname in c.names)
-            deciding = sunk & {name for a in atoms if not isinstance(a, Var) for name in a.names}
+            deciding = inner & {name for a in atoms if not isinstance(a, Var) for name in a.names}
             if not deciding:
                 continue
             hardware = (iname for iname in statement.inames if knl.tags.get(iname) in AXES)
-            known = in_terms_of(knl.sizes.union(outer, hardware) - sunk, data=True)
+            known = in_terms_of(knl.sizes.union(outer, hardware) - inner, data=True)
             if not is_bounded([statement.domain], loop.iname, known):
                 knl = knl.with_tags(dict.fromkeys(deciding, "unr"))
     return knl

@@ -14,7 +14,7 @@ from kernelgen.ir.affine import Affine, affine, constant, substitution
 from kernelgen.ir.dtypes import itemsize
 from kernelgen.ir.expr import Access, Const, Expr, Op, Var, rewriter
 from kernelgen.ir.instruction import Instruction
-from kernelgen.ir.tags import SUNK
+from kernelgen.ir.tags import INNERMOST
 from kernelgen.lower.building import number, unrolled
 from kernelgen.lower.context import Context
 from kernelgen.lower.environment import Environment
@@ -51,9 +51,9 @@ def check_instructions(proof: Proof, machine: Machine) -> None:
     """Raise `DeviceError` if a CUDA device lacks an instruction, or the room for its factors."""
     placement = proof.placement
     for statement in placement.knl.statements if machine.capability else ():
-        if not statement.issue:
+        if not statement.mma:
             continue
-        instruction = statement.issue.instruction
+        instruction = statement.mma.instruction
         needed = instruction.capability
         if machine.capability < needed or (instruction.exclusive and machine.capability != needed):
             raise DeviceError(
@@ -82,13 +82,13 @@ def select_tensor_cores(env: Environment, launch: Launch) -> Launch:
     def select(task: Task) -> Task:
         if task.statement.target.array in env.fragments:
             statement, tags = task.statement, env.knl.tags
-            own = {iname for iname in statement.inames if tags.get(iname) in SUNK}
+            own = {iname for iname in statement.inames if tags.get(iname) in INNERMOST}
             loops = tuple(loop for loop in statement.loops if loop.iname not in own)
             domain = tuple(c for c in statement.domain if own.isdisjoint(c.names))
             outer = replace(statement, loops=loops, domain=domain)
             return FragmentTask(outer, position=task.position)
         # An integer sum that is too long for the instruction keeps its scalar loops.
-        if not task.statement.issue or env.buffers[task.statement.target.array].dtype == "int64":
+        if not task.statement.mma or env.buffers[task.statement.target.array].dtype == "int64":
             return task
         return _tensor_core_task(env, task)
 
@@ -227,7 +227,7 @@ class _Fragment:
                 yield Store(self.register(at), elements[0], line)
 
     def _element(self, at: int) -> Expr:
-        position = self.instruction.position(self.matrix, self.fit.issue.thread, constant(at))
+        position = self.instruction.position(self.matrix, self.fit.mma.thread, constant(at))
         element = self.values.address(self.operand.element(position))
         if rounding := self.instruction.rounding:
             return Op(rounding, (element,), self.instruction.dtype)
@@ -243,7 +243,7 @@ class _Fragment:
         is_loadable = fastest == "k" or (fastest and packing == 2)
         if not (is_loadable and suits) or (swizzle and swizzle.chunk != run):
             return None
-        lane = self.fit.issue.thread
+        lane = self.fit.mma.thread
         corner = self.instruction.position(self.matrix, Affine(), lane // 8 % self.count * packing)
         slowest = next(axis for axis in corner if axis != fastest)
         row = self.operand.element(corner | {slowest: corner[slowest] + lane % 8})

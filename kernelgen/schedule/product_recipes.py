@@ -7,7 +7,7 @@ from math import ceil
 from kernelgen.ir.affine import constant
 from kernelgen.ir.dtypes import itemsize
 from kernelgen.ir.expr import walk
-from kernelgen.ir.tags import SUNK
+from kernelgen.ir.tags import INNERMOST
 from kernelgen.ir.variable import Temporary
 from kernelgen.lower.machine import Machine
 from kernelgen.schedule.draft import Draft, Part, Recipe
@@ -102,7 +102,7 @@ def _load_results_together(draft: Draft, product: Product) -> None:
             draft.name(f"{site.access.array}_own"),
         )
         store = next(s for s in draft.knl.statements if s.id == id and s.target.array == array)
-        own = {i: tag for i in store.inames if (tag := draft.knl.tags.get(i)) in SUNK}
+        own = {i: tag for i in store.inames if (tag := draft.knl.tags.get(i)) in INNERMOST}
         if not own:
             continue
         options = {"within": f"id:{id}", "default_tag": "unr", "temporary_name": name}

@@ -26,7 +26,7 @@ from kernelgen.ir.expr import Access, Expr, Var, map_operands
 from kernelgen.ir.kernel import Kernel, Namer
 from kernelgen.ir.nest import time_loops
 from kernelgen.ir.statement import AFTER_ALL, BEFORE_ALL, Coordinate, Loop, Statement, Time
-from kernelgen.ir.tags import AUTO, BLOCK_AXES, SUNK, THREAD_AXES
+from kernelgen.ir.tags import AUTO, BLOCK_AXES, INNERMOST, THREAD_AXES
 from kernelgen.ir.unfold import unfold_reductions
 from kernelgen.ir.variable import Space, Staged
 from kernelgen.transforms.lookup import new_name
@@ -150,7 +150,7 @@ class _Pattern:
             or (tag := knl.tags.get(loop.iname)) in BLOCK_AXES
             or (
                 self.statement.loops.index(loop) < first_swept
-                and tag not in (*THREAD_AXES, *SUNK, AUTO)
+                and tag not in (*THREAD_AXES, *INNERMOST, AUTO)
             )
         )
 

@@ -13,7 +13,7 @@ from kernelgen.check.fit import dtype_mismatch, summed_terms
 from kernelgen.errors import TransformError, did_you_mean
 from kernelgen.ir.affine import Affine, variable, within
 from kernelgen.ir.expr import Var
-from kernelgen.ir.instruction import QUAD, Instruction, Issue
+from kernelgen.ir.instruction import QUAD, Instruction, MmaLoops
 from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.statement import Loop, MatrixUpdate, Statement
 from kernelgen.ir.tensor_cores import instructions
@@ -109,7 +109,7 @@ def _check_product(
     knl: Kernel, update: Statement, factors: tuple[Factor, Factor], inames: tuple[str, ...]
 ) -> None:
     rows, columns, depth = inames
-    if update.issue:
+    if update.mma:
         raise TransformError(f"this product is tensorized already.\n{update.line}")
     if depth in update.target.names or not {rows, columns} <= update.target.names:
         raise TransformError(f"the sum must run over the third loop, '{depth}', and no other.")
@@ -211,13 +211,13 @@ class _Dealer:
             statements = list(map(_without_old_ends, statements))
         for product in products:
             update, step = statements[product.position], steps[product.inames[2]]
-            issue = Issue(product.instruction, *places[product.inames[1]], step)
+            mma = MmaLoops(product.instruction, *places[product.inames[1]], step)
             # Products that shared their sum's loop each get their own.
             loops = (
                 Loop(s.iname, namer.copy()) if s.iname in step.names else s for s in update.loops
             )
             statements[product.position] = replace(
-                update, loops=tuple(loops), effect=MatrixUpdate("add", issue)
+                update, loops=tuple(loops), effect=MatrixUpdate("add", mma)
             )
         return self.knl.with_statements(statements)
 

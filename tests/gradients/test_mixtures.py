@@ -147,7 +147,7 @@ def test_other_stores_to_the_output(first, last):
 def test_each_pass_runs_on_tensor_cores(gpu):
     knl, args, seed = case("causal", bfloat16, 32)
     backward = kg.autoschedule(kg.grad(knl, "q,k,v"), gpu, group=128)
-    assert sum(bool(statement.issue) for statement in backward.statements) == 2 + 3 + 4
+    assert sum(bool(statement.mma) for statement in backward.statements) == 2 + 3 + 4
     got = kg.compile(backward, gpu)(**args, d_o=seed)
     assert_close([got.d_q, got.d_k, got.d_v], by_torch("causal", args, seed), 1e-2)
 

@@ -108,7 +108,7 @@ def test_older_gpus_and_other_head_sizes(capability, head):
     bounds, text, weights = CASES["causal"]
     device, knl = EmulatedGpu(capability), kernel(bounds, text, "float16", head)
     fast = kg.autoschedule(knl, device, {"D": 32} if head == "D" else {})
-    assert all(s.issue.instruction.capability == capability for s in fast.statements if s.issue)
+    assert all(s.mma.instruction.capability == capability for s in fast.statements if s.mma)
     args = arguments(knl, np.float16, 40 if head == "D" else head)
     assert_close(kg.compile(fast, device)(**args), expected(weights, args))
 

@@ -165,7 +165,7 @@ def test_triangular_loops_are_blocked_for_tensor_cores(name, rng):
     need("cpu")
     plain = kg.add_dtypes(kg.make_kernel(*TRIANGLES[name]), {"a,c": "float64"})
     knl = kg.autoschedule(plain, "cuda", {"n": 2048})
-    assert any(statement.issue for statement in knl.statements)
+    assert any(statement.mma for statement in knl.statements)
     a = rng.random((150, 150))
     a += a.T + 300 * np.eye(150)
     assert_same(kg.compile(knl, "cpu")(a=a), kg.compile(plain, "cpu")(a=a))

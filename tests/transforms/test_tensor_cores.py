@@ -253,7 +253,7 @@ def test_an_older_gpu_says_what_it_lacks():
         lower(tiled(GROUPS), ampere)
     assert not lower(kg.autoschedule(plain(), ampere), ampere).arch_specific
     turing = replace(ampere, capability=75, local_bytes=64 << 10)
-    assert not any(s.issue for s in kg.autoschedule(plain(), turing).statements)
+    assert not any(s.mma for s in kg.autoschedule(plain(), turing).statements)
 
 
 @pytest.mark.slow
