@@ -7,6 +7,7 @@ from itertools import pairwise
 
 from kernelgen.errors import TransformError
 from kernelgen.ir.affine import Affine, variable
+from kernelgen.ir.expr import Reduce
 from kernelgen.ir.nest import Nest, NestLoop, positions
 from kernelgen.ir.primitives.effects import is_print
 from kernelgen.ir.unfold import with_rules_expanded
@@ -25,11 +26,20 @@ from kernelgen.schedule.survey import Freedom, Survey, inner_loops
 from kernelgen.schedule.wavefronts import skew_sweeps
 from kernelgen.transforms.reductions import privatize_updates, updates_one_element
 from kernelgen.transforms.renaming import duplicate_inames, partition_iname
+from kernelgen.transforms.rules import expand_subst
 from kernelgen.transforms.scans import sequential_scan
 
 _SHORT = 16
 """Loops of fewer iterations are not worth reshaping."""
 _MOST_COPIED_STATEMENTS = 12
+
+
+def open_rules_around_reductions(draft: Draft, judge: Judge) -> Draft:
+    """A reduction inside a rule, as in `gelu(sum(k, ...))`, has no statements for a recipe."""
+    draft = draft.copy()
+    if ids := {s.id for s in draft.knl.statements if Reduce in s.value.kinds}:
+        draft.call(expand_subst, within=any_of(ids))
+    return draft
 
 
 def name_loops_apart(draft: Draft, judge: Judge) -> Draft:
@@ -225,6 +235,7 @@ def _isolate(iname: str, pivot: Affine, draft: Draft) -> None:
 
 
 NORMALISERS: tuple[Callable[[Draft, Judge], Draft], ...] = (
+    open_rules_around_reductions,
     name_loops_apart,
     inline_producers,
     fuse_nests,

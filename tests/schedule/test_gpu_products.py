@@ -50,6 +50,11 @@ def test_the_shape_decides_the_schedule(name, capsys):
         assert (word.lstrip("!") in script) != word.startswith("!"), script
 
 
+def test_a_product_that_is_the_argument_of_a_rule(capsys):
+    text = "twice(z) := z + z\nc[i,j] = twice(sum(k, a[i,k]*b[k,j]))"
+    assert "wgmma" in scheduled(capsys, text, {"a,b": "float16"}, (512, 512, 512))[1]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["deep", "odd"])
 def test_such_a_schedule_is_right_for_another_shape(name, capsys, gpu):
