@@ -34,6 +34,13 @@ class Kernel:
     source: Source
     schedule: Schedule
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached
+    def _hash(self) -> int:
+        return hash((self.name, self.source, self.schedule))
+
     def __str__(self) -> str:
         return text_of(self)
 

@@ -1,46 +1,38 @@
 """Scaled dot-product attention, as its formula."""
 
-from dataclasses import dataclass
 from math import prod
 from typing import Any
 
 import kernelgen.api as kg
 from kernelgen.ir.dtypes import HALVES, widened
-from kernelgen.library.entries import Entry, Job, Recipe, box
-from kernelgen.library.operands import Array, Result, dtype_among, operand, real_number, reshaped
+from kernelgen.library.entries import Entry, Job, box, recipe
+from kernelgen.library.operands import Array, dtype_among, job_for, operand, real_number, reshaped
 
 
-@dataclass(frozen=True)
-class Attention(Recipe):
-    dtype: str
-    depth: int
-    width: int
-    group: int
-    """How many heads of queries share one of keys and values."""
-    causal: bool
-
-    def plain(self) -> kg.Kernel:
-        heads, depth, width = f"{self.group}*heads", self.depth, self.width
-        domain = box(h=heads, i="m", j="n", d=depth, e=width)
-        return kg.make_kernel(
-            domain.replace("}", " and j<=i}") if self.causal else domain,
-            f"""
-            for h, i
-                <{widened(self.dtype)}> s[j] = sum(d, q[h,i,d]*k[h//{self.group},j,d])*scale
-                top = max(j, s[j])
-                total = sum(j, exp(s[j] - top))
-                o[h,i,e] = sum(j, exp(s[j] - top)/total*v[h//{self.group},j,e])
-            end
-            """,
-            [
-                kg.GlobalArg("q", self.dtype, f"{heads}, m, {depth}"),
-                kg.GlobalArg("k", self.dtype, f"heads, n, {depth}"),
-                kg.GlobalArg("v", self.dtype, f"heads, n, {width}"),
-                kg.ValueArg("scale", widened(self.dtype)),
-                kg.GlobalArg("o", self.dtype, f"{heads}, m, {width}"),
-            ],
-            name="attention",
-        )
+@recipe
+def attention_kernel(dtype: str, depth: int, width: int, group: int, causal: bool) -> kg.Kernel:
+    """`group` is how many heads of queries share one of keys and values."""
+    heads = f"{group}*heads"
+    domain = box(h=heads, i="m", j="n", d=depth, e=width)
+    return kg.make_kernel(
+        domain.replace("}", " and j<=i}") if causal else domain,
+        f"""
+        for h, i
+            <{widened(dtype)}> s[j] = sum(d, q[h,i,d]*k[h//{group},j,d])*scale
+            top = max(j, s[j])
+            total = sum(j, exp(s[j] - top))
+            o[h,i,e] = sum(j, exp(s[j] - top)/total*v[h//{group},j,e])
+        end
+        """,
+        [
+            kg.GlobalArg("q", dtype, f"{heads}, m, {depth}"),
+            kg.GlobalArg("k", dtype, f"heads, n, {depth}"),
+            kg.GlobalArg("v", dtype, f"heads, n, {width}"),
+            kg.ValueArg("scale", widened(dtype)),
+            kg.GlobalArg("o", dtype, f"{heads}, m, {width}"),
+        ],
+        name="attention",
+    )
 
 
 @Entry
@@ -72,8 +64,11 @@ def attention(
             "(..., h, n, d) and (..., h, n, e)."
         )
     heads = prod(k.shape[:-2])
-    return Result("o", (group * heads, m, width), (*q.shape[:-1], width), dtype, out).job(
-        Attention(dtype, depth, width, group, bool(causal)),
+    return job_for(
+        attention_kernel(dtype, depth, width, group, bool(causal)),
+        (group * heads, m, width),
+        (*q.shape[:-1], width),
+        out,
         device,
         q=reshaped(q, (group * heads, m, depth)),
         k=reshaped(k, (heads, n, depth)),

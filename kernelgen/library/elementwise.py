@@ -1,6 +1,5 @@
 """Elementwise arithmetic, with numpy's broadcasting."""
 
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby
 from math import prod
@@ -9,41 +8,30 @@ from typing import Any
 import numpy as np
 
 import kernelgen.api as kg
-from kernelgen.library.entries import Entry, Job, Recipe, box
+from kernelgen.library.entries import Entry, Job, box, recipe
 from kernelgen.library.operands import (
     Array,
-    Result,
     Shape,
     broadcast_shape,
-    common_dtype,
     dtype_among,
     dtype_of,
+    job_for,
     operand,
     real_number,
     reshaped,
 )
 
 
-@dataclass(frozen=True)
-class Binary(Recipe):
-    name: str
-    operator: str
-    dtypes: tuple[str, str]
-    axes: tuple[tuple[int, ...], tuple[int, ...]]
-    """The axes of the result that each operand has."""
-
-    @property
-    def inames(self) -> list[str]:
-        return [f"i{axis}" for axis in sorted({*self.axes[0], *self.axes[1]})]
-
-    def plain(self) -> kg.Kernel:
-        a, b = (",".join(f"i{axis}" for axis in axes) or "0" for axes in self.axes)
-        knl = kg.make_kernel(
-            box(**{iname: f"n{iname[1:]}" for iname in self.inames}),
-            f"y[{','.join(self.inames)}] = a[{a}] {self.operator} b[{b}]",
-            name=self.name,
-        )
-        return kg.add_dtypes(knl, dict(zip("ab", self.dtypes, strict=True)))
+@recipe
+def binary_kernel(
+    name: str, operator: str, dtypes: tuple[str, str], in_a: Shape, in_b: Shape
+) -> kg.Kernel:
+    """`in_a` and `in_b` are the axes of the result that each operand has."""
+    extents = {f"i{axis}": f"n{axis}" for axis in sorted({*in_a, *in_b})}
+    a, b = (",".join(f"i{axis}" for axis in axes) or "0" for axes in (in_a, in_b))
+    text = f"y[{','.join(extents)}] = a[{a}] {operator} b[{b}]"
+    knl = kg.make_kernel(box(**extents), text, name=name)
+    return kg.add_dtypes(knl, dict(zip("ab", dtypes, strict=True)))
 
 
 @lru_cache(maxsize=1024)
@@ -71,14 +59,10 @@ def _with_weak_scalar(given: Any, name: str, other: Any) -> Array:
 def _binary(name: str, operator: str, a: Array, b: Array, out: Array, device: Any) -> Job:
     shape = broadcast_shape(a.shape, b.shape)
     view, (in_a, in_b) = _merged_axes(shape, a.shape, b.shape)
-    dtypes = dtype_of(a), dtype_of(b)
-    recipe = Binary(name, operator, dtypes, (in_a, in_b))
-    return Result("y", view, shape, common_dtype(*dtypes), out).job(
-        recipe,
-        device,
-        a=reshaped(a, tuple(view[axis] for axis in in_a) or (1,)),
-        b=reshaped(b, tuple(view[axis] for axis in in_b) or (1,)),
-    )
+    a = reshaped(a, tuple(view[axis] for axis in in_a) or (1,))
+    b = reshaped(b, tuple(view[axis] for axis in in_b) or (1,))
+    knl = binary_kernel(name, operator, (dtype_of(a), dtype_of(b)), in_a, in_b)
+    return job_for(knl, view, shape, out, device, a=a, b=b)
 
 
 @Entry
@@ -94,19 +78,18 @@ def apply_mask(data: Array, mask: Array, out: Array = None, device: Any = None) 
     return _binary("apply_mask", "*", operand(data, "data"), operand(mask, "mask"), out, device)
 
 
-@dataclass(frozen=True)
-class Brightness(Recipe):
-    def plain(self) -> kg.Kernel:
-        knl = kg.make_kernel(
-            box(i="n"),
-            """
-            at_least(v, low) := where(v > low, v, low)
-            at_most(v, high) := where(v < high, v, high)
-            y[i] = uint8(at_most(at_least(gain*x[i] + (offset + 0.5), 0), 255))
-            """,
-            name="brightness",
-        )
-        return kg.add_dtypes(knl, {"x": "uint8", "gain,offset": "float32"})
+@recipe
+def brightness_kernel() -> kg.Kernel:
+    knl = kg.make_kernel(
+        box(i="n"),
+        """
+        at_least(v, low) := where(v > low, v, low)
+        at_most(v, high) := where(v < high, v, high)
+        y[i] = uint8(at_most(at_least(gain*x[i] + (offset + 0.5), 0), 255))
+        """,
+        name="brightness",
+    )
+    return kg.add_dtypes(knl, {"x": "uint8", "gain,offset": "float32"})
 
 
 @Entry
@@ -115,11 +98,9 @@ def brightness(
 ) -> Job:
     """`gain * image + offset` for uint8, rounded half up and clamped to 0 ... 255."""
     image = operand(image, "image")
-    dtype = dtype_among(image, "image", ["uint8"])
-    return Result("y", (image.size,), image.shape, dtype, out).job(
-        Brightness(),
-        device,
-        x=reshaped(image, (image.size,)),
-        gain=real_number(gain, "gain"),
-        offset=real_number(offset, "offset"),
+    dtype_among(image, "image", ["uint8"])
+    gain, offset = real_number(gain, "gain"), real_number(offset, "offset")
+    x = reshaped(image, (image.size,))
+    return job_for(
+        brightness_kernel(), x.shape, image.shape, out, device, x=x, gain=gain, offset=offset
     )

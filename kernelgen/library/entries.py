@@ -1,6 +1,5 @@
 """What all entries share: from a call like numpy's to a scheduled kernel and its arguments."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, update_wrapper
@@ -25,11 +24,8 @@ _PLAIN = (int, float, str, type(None))
 _MOST_REPEATS = 256
 
 
-class Recipe(ABC):
-    """A plain kernel. Its fields are all that this depends on."""
-
-    @abstractmethod
-    def plain(self) -> kg.Kernel: ...
+recipe = lru_cache(maxsize=256)
+"""For a function that writes a plain kernel. Its arguments are all that this depends on."""
 
 
 def box(**extents: str | int) -> str:
@@ -48,25 +44,15 @@ def _typical(size: int) -> int:
 
 
 @lru_cache(maxsize=256)
-def _plain(recipe: Recipe) -> kg.Kernel:
-    return recipe.plain()
-
-
-@lru_cache(maxsize=256)
-def _scheduled(recipe: Recipe, sizes: tuple[tuple[str, int], ...], id: str) -> kg.Kernel:
-    plain, device = _plain(recipe), find_device(id)
+def _scheduled(plain: kg.Kernel, sizes: tuple[tuple[str, int], ...], id: str) -> kg.Kernel:
+    device = find_device(id)
     return cached_object(
         ("library", plain, device.machine, sizes), lambda: autoschedule(plain, device, dict(sizes))
     )
 
 
-@lru_cache(maxsize=256)
-def _compiled(knl: kg.Kernel, device: str) -> kg.CompiledKernel:
-    return kg.compile(knl, device)
-
-
 _functions: dict[Hashable, kg.CompiledKernel] = {}
-"""By recipe, device and shapes."""
+"""By plain kernel, device and shapes."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +63,8 @@ class Job:
     `finish` turns what the kernel returns into what the entry returns.
     """
 
-    recipe: Recipe
+    plain: kg.Kernel
+    """The kernel as it was written, with dtypes and no schedule."""
     arguments: dict[str, Any]
     device: Any
     finish: Callable[[Any], Any]
@@ -85,26 +72,21 @@ class Job:
     """Set if `finish` only gives the result this shape, or returns the `out` that was passed."""
 
     @property
-    def plain(self) -> kg.Kernel:
-        """The kernel as it was written, with dtypes and no schedule."""
-        return _plain(self.recipe)
-
-    @property
     def kernel(self) -> kg.Kernel:
         """The kernel as `autoschedule` gives it, for the device and about these sizes."""
         sizes = sorted(call_sizes(self.plain, self.arguments).items())
         typical = tuple((name, _typical(size)) for name, size in sizes)
-        return _scheduled(self.recipe, typical, kg.device_info(self.device).id)
+        return _scheduled(self.plain, typical, kg.device_info(self.device).id)
 
     @property
     def function(self) -> kg.CompiledKernel:
         """`kernel`, compiled."""
         device, sizes = kg.device_info(self.device).id, self.plain.sizes
         shapes = (v if n in sizes else getattr(v, "shape", ()) for n, v in self.arguments.items())
-        if (function := _functions.get(key := (self.recipe, device, *shapes))) is None:
+        if (function := _functions.get(key := (self.plain, device, *shapes))) is None:
             if len(_functions) >= _MOST_REPEATS:
                 _functions.clear()
-            function = _functions[key] = _compiled(self.kernel, device)
+            function = _functions[key] = kg.compile(self.kernel, device)
         return function
 
     def run(self, knl: kg.Kernel | None = None) -> Any:

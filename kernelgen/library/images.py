@@ -9,19 +9,18 @@ import numpy as np
 
 import kernelgen.api as kg
 from kernelgen.ir.dtypes import FLOATS, HALVES
-from kernelgen.library.entries import Entry, Job, Recipe, box
+from kernelgen.library.entries import Entry, Job, box, recipe
 from kernelgen.library.operands import (
     Array,
-    Result,
-    common_dtype,
     device_for,
     dtype_among,
+    job_for,
     operand,
     real_number,
     reshaped,
     whole_number,
 )
-from kernelgen.library.products import Product
+from kernelgen.library.products import product_kernel
 from kernelgen.runtime.devices import find_device
 
 Pair = tuple[int, int]
@@ -29,15 +28,12 @@ _OUTPUTS = ("float32", "float16")
 _SMALL_IMAGE = 512
 
 
-@dataclass(frozen=True)
-class Preprocess(Recipe):
-    dtype: str
-
-    def plain(self) -> kg.Kernel:
-        planes = [f"y[b,{c},p] = x[b,p,{2 - c}]*scale{c} + shift{c}" for c in range(3)]
-        knl = kg.make_kernel(box(b="count", p="pixels"), planes, name="preprocess")
-        scalars = "scale0,scale1,scale2,shift0,shift1,shift2"
-        return kg.add_dtypes(knl, {"x": "uint8", scalars: "float32", "y": self.dtype})
+@recipe
+def preprocess_kernel(dtype: str) -> kg.Kernel:
+    planes = [f"y[b,{c},p] = x[b,p,{2 - c}]*scale{c} + shift{c}" for c in range(3)]
+    knl = kg.make_kernel(box(b="count", p="pixels"), planes, name="preprocess")
+    scalars = "scale0,scale1,scale2,shift0,shift1,shift2"
+    return kg.add_dtypes(knl, {"x": "uint8", scalars: "float32", "y": dtype})
 
 
 def _for_each_channel(given: Any, name: str) -> list[float]:
@@ -74,13 +70,12 @@ def preprocess(
     scalars = {f"scale{c}": 1 / (255 * deviations[c]) for c in range(3)}
     scalars |= {f"shift{c}": -means[c] / deviations[c] for c in range(3)}
     count, pixels = prod(batch), height * width
-    return Result("y", (count, 3, pixels), (*batch, 3, height, width), name, out).job(
-        Preprocess(name), device, x=reshaped(images, (count, pixels, 3)), **scalars
-    )
+    x, shape = reshaped(images, (count, pixels, 3)), (*batch, 3, height, width)
+    return job_for(preprocess_kernel(name), (count, 3, pixels), shape, out, device, x=x, **scalars)
 
 
 @dataclass(frozen=True)
-class Convolution(Recipe):
+class Convolution:
     dtypes: tuple[str, str]
     window: Pair
     stride: Pair
@@ -99,6 +94,7 @@ class Convolution(Recipe):
         row, column = (f"{step}*{i} + {gap}*{r} - {pad}" for i, r, step, gap, pad in axes)
         return f"padded(b, {g} c, {row}, {column})"
 
+    @recipe
     def plain(self) -> kg.Kernel:
         g, groups = ("g,", {"g": "groups"}) if self.grouped else ("", {})
         (rows, columns), (filters, channels) = self.window, self.counts
@@ -116,42 +112,35 @@ class Convolution(Recipe):
         return kg.add_dtypes(knl, dict(zip("xw", self.dtypes, strict=True)))
 
 
-@dataclass(frozen=True)
-class UnfoldedConvolution(Recipe):
-    """Each pixel's window is copied to a column, which leaves a plain product."""
-
-    convolution: Convolution
-    image: Pair
-    """Of the result."""
-
-    def plain(self) -> kg.Kernel:
-        own, (m, n) = self.convolution, self.image
-        (rows, columns), (filters, channels) = own.window, own.counts
-        pixels, depth = m * n, channels * rows * columns
-        # Rows of a multiple of 8 elements are aligned, and small images share a product's tiles.
-        is_small = pixels % 8 or pixels < _SMALL_IMAGE
-        place = f"{pixels}*b + {n}*i + j" if is_small else f"b, {n}*i + j"
-        fill = f"unfolded[{rows * columns}*c + {columns}*r + s, {place}] = {own.pixel('')}"
-        if is_small:
-            shape: tuple[str | int, ...] = depth, f"8*(({pixels}*count + 7)//8)"
-            work = [
-                "<> joined[f,q] = sum(k, w[f,k] * unfolded[k,q])",
-                f"y[e,h,p] = joined[h, {pixels}*e + p]",
-            ]
-        else:
-            shape, work = (depth, "count", pixels), ["y[e,f,p] = sum(k, w[f,k] * unfolded[k,e,p])"]
-        domains = [
-            box(c=channels, r=rows, s=columns, b="count", i=m, j=n),
-            box(e="count", f=filters, **({"h": filters} if is_small else {}), p=pixels, k=depth),
-            *[box(q=f"{pixels}*count")] * bool(is_small),
+@recipe
+def unfolded_kernel(own: Convolution, m: int, n: int) -> kg.Kernel:
+    """Each of the `m` by `n` windows is copied to a column, which leaves a plain product."""
+    (rows, columns), (filters, channels) = own.window, own.counts
+    pixels, depth = m * n, channels * rows * columns
+    # Rows of a multiple of 8 elements are aligned, and small images share a product's tiles.
+    is_small = pixels % 8 or pixels < _SMALL_IMAGE
+    place = f"{pixels}*b + {n}*i + j" if is_small else f"b, {n}*i + j"
+    fill = f"unfolded[{rows * columns}*c + {columns}*r + s, {place}] = {own.pixel('')}"
+    if is_small:
+        shape: tuple[str | int, ...] = depth, f"8*(({pixels}*count + 7)//8)"
+        work = [
+            "<> joined[f,q] = sum(k, w[f,k] * unfolded[k,q])",
+            f"y[e,h,p] = joined[h, {pixels}*e + p]",
         ]
-        arrays = [
-            kg.GlobalArg("x", shape=("count", channels, "height", "width")),
-            kg.TemporaryVariable("unfolded", own.dtypes[0], shape),
-            ...,
-        ]
-        knl = kg.make_kernel(domains, [own.padding_rule(""), fill, *work], arrays, name="conv2d")
-        return kg.add_dtypes(knl, dict(zip("xw", own.dtypes, strict=True)))
+    else:
+        shape, work = (depth, "count", pixels), ["y[e,f,p] = sum(k, w[f,k] * unfolded[k,e,p])"]
+    domains = [
+        box(c=channels, r=rows, s=columns, b="count", i=m, j=n),
+        box(e="count", f=filters, **({"h": filters} if is_small else {}), p=pixels, k=depth),
+        *[box(q=f"{pixels}*count")] * bool(is_small),
+    ]
+    arrays = [
+        kg.GlobalArg("x", shape=("count", channels, "height", "width")),
+        kg.TemporaryVariable("unfolded", own.dtypes[0], shape),
+        ...,
+    ]
+    knl = kg.make_kernel(domains, [own.padding_rule(""), fill, *work], arrays, name="conv2d")
+    return kg.add_dtypes(knl, dict(zip("xw", own.dtypes, strict=True)))
 
 
 def _pays_to_unfold(convolution: Convolution, device: Any) -> bool:
@@ -199,22 +188,19 @@ def conv2d(
     m, n = ((extent + 2 * pad - reach) // step + 1 for extent, reach, step, pad in axes)
     if min(m, n, *window) < 1:
         raise kg.ArgumentError(f"a window of {reaches} does not fit images of {x.shape[2:]}.")
-    shape, dtype = (count, all_filters, m, n), common_dtype(*dtypes)
+    shape, flat = (count, all_filters, m, n), (count, filters, m * n)
     if (*window, *steps, *pads, groups) == (1, 1, 1, 1, 0, 0, 1):
         # Then the pixels are the columns of a plain product.
-        result = Result("c", (count, filters, m * n), shape, dtype, out)
+        knl = product_kernel(dtypes[::-1], (False, True))
         a, b = reshaped(weights, (filters, channels)), reshaped(x, (count, channels, m * n))
-        return result.job(Product(dtypes[::-1], (False, True)), device, a=a, b=b)
-    recipe = Convolution(dtypes, tuple(window), steps, pads, gaps, (filters, channels), groups > 1)
+        return job_for(knl, flat, shape, out, device, a=a, b=b)
+    form = Convolution(dtypes, tuple(window), steps, pads, gaps, (filters, channels), groups > 1)
     device = device_for(device, x, weights, out)
-    if _pays_to_unfold(recipe, device):
-        result = Result("y", (count, filters, m * n), shape, dtype, out)
+    if _pays_to_unfold(form, device):
         w = reshaped(weights, (filters, channels * prod(window)))
-        return result.job(UnfoldedConvolution(recipe, (m, n)), device, x=x, w=w)
+        return job_for(unfolded_kernel(form, m, n), flat, shape, out, device, x=x, w=w)
     own = (groups,) if groups > 1 else ()
-    x, w = (
-        reshaped(x, (count, *own, channels, *image)),
-        reshaped(weights, (*own, filters, channels, *window)),
-    )
-    result = Result("y", (count, *own, filters, m, n), shape, dtype, out)
-    return result.job(recipe, device, x=x, w=w, m=m, n=n)
+    x = reshaped(x, (count, *own, channels, *image))
+    w = reshaped(weights, (*own, filters, channels, *window))
+    view = count, *own, filters, m, n
+    return job_for(form.plain(), view, shape, out, device, x=x, w=w, m=m, n=n)

@@ -1,20 +1,19 @@
 """LU factorisation with partial pivoting, in scipy's convention, and solving with the factors."""
 
-from dataclasses import dataclass
 from math import prod
 from typing import Any
 
 import numpy as np
 
 import kernelgen.api as kg
-from kernelgen.library.entries import Entry, Job, Recipe, box
+from kernelgen.library.entries import Entry, Job, box, recipe
 from kernelgen.library.operands import (
     Array,
-    Result,
     common_dtype,
     device_for,
     dtype_among,
     dtype_of,
+    job_for,
     on_host,
     operand,
     reshaped,
@@ -38,41 +37,37 @@ def _declarations(dtype: str) -> list[Any]:
     ]
 
 
-@dataclass(frozen=True)
-class SmallLU(Recipe):
-    dtype: str
-    n: int
-
-    def plain(self) -> kg.Kernel:
-        knl = kg.make_kernel(
-            [box(b="count"), box(k="n"), box(u="n", v="n"), "{[r]: k<=r<n}", "{[i,j]: k<i,j<n}"],
-            """
-            for b
-              work[u,v] = a[b,u,v]
-              for k
-                p = argmax(r, abs(work[r,k]))
-                piv[b,k] = p
-                for v
-                  held = work[p,v]
-                  work[p,v] = work[k,v]
-                  work[k,v] = held
-                end
-                if work[k,k] == 0
-                  zero_pivots[0] = zero_pivots[0] + 1 {atomic}
-                end
-                for i
-                  factor = where(work[k,k] == 0, 0, work[i,k] / work[k,k])
-                  work[i,k] = factor
-                  work[i,j] = work[i,j] - factor*work[k,j]
-                end
-              end
-              lu[b,u,v] = work[u,v]
+@recipe
+def small_lu(dtype: str, n: int) -> kg.Kernel:
+    knl = kg.make_kernel(
+        [box(b="count"), box(k="n"), box(u="n", v="n"), "{[r]: k<=r<n}", "{[i,j]: k<i,j<n}"],
+        """
+        for b
+          work[u,v] = a[b,u,v]
+          for k
+            p = argmax(r, abs(work[r,k]))
+            piv[b,k] = p
+            for v
+              held = work[p,v]
+              work[p,v] = work[k,v]
+              work[k,v] = held
             end
-            """,
-            [*_declarations(self.dtype), kg.TemporaryVariable("work", self.dtype, "n, n")],
-            name="lu_factor",
-        )
-        return kg.fix_parameters(knl, n=self.n)
+            if work[k,k] == 0
+              zero_pivots[0] = zero_pivots[0] + 1 {atomic}
+            end
+            for i
+              factor = where(work[k,k] == 0, 0, work[i,k] / work[k,k])
+              work[i,k] = factor
+              work[i,j] = work[i,j] - factor*work[k,j]
+            end
+          end
+          lu[b,u,v] = work[u,v]
+        end
+        """,
+        [*_declarations(dtype), kg.TemporaryVariable("work", dtype, "n, n")],
+        name="lu_factor",
+    )
+    return kg.fix_parameters(knl, n=n)
 
 
 # Right-looking over panels of columns, and in Crout's order within a panel. The panel is factored
@@ -131,28 +126,20 @@ _BLOCKED = f"""
 """
 
 
-@dataclass(frozen=True)
-class BlockedLU(Recipe):
-    dtype: str
-
-    def plain(self) -> kg.Kernel:
-        first, after = f"{_PANEL}*s", f"({_PANEL}*s + {_PANEL})"
-        domains = [
-            *(box(b="count"), box(u="n", v="n"), box(k=_PANEL), box(e=_PANEL)),
-            f"{{[s]: 0 <= {first} < n}}",
-            *(
-                f"{{[{x}]: 0 <= {x} < {_PANEL} and {first} + {x} < n}}"
-                for x in ("d", "c", "c_copy")
-            ),
-            f"{{[r_copy]: {first} <= r_copy < n}}",
-            f"{{[r]: {first} + d <= r < n}}",
-            f"{{[right]: {after} <= right < n}}",
-            *(box(left=first), box(t="d"), box(f="e"), box(i=f"n - {after}", j=f"n - {after}")),
-        ]
-        panel = kg.TemporaryVariable("panel", self.dtype, (_PANEL, "n"))
-        return kg.make_kernel(
-            domains, _BLOCKED, [*_declarations(self.dtype), panel], name="lu_factor"
-        )
+@recipe
+def blocked_lu(dtype: str) -> kg.Kernel:
+    first, after = f"{_PANEL}*s", f"({_PANEL}*s + {_PANEL})"
+    domains = [
+        *(box(b="count"), box(u="n", v="n"), box(k=_PANEL), box(e=_PANEL)),
+        f"{{[s]: 0 <= {first} < n}}",
+        *(f"{{[{x}]: 0 <= {x} < {_PANEL} and {first} + {x} < n}}" for x in ("d", "c", "c_copy")),
+        f"{{[r_copy]: {first} <= r_copy < n}}",
+        f"{{[r]: {first} + d <= r < n}}",
+        f"{{[right]: {after} <= right < n}}",
+        *(box(left=first), box(t="d"), box(f="e"), box(i=f"n - {after}", j=f"n - {after}")),
+    ]
+    panel = kg.TemporaryVariable("panel", dtype, (_PANEL, "n"))
+    return kg.make_kernel(domains, _BLOCKED, [*_declarations(dtype), panel], name="lu_factor")
 
 
 def _square(given: Any, name: str) -> tuple[Array, tuple[int, ...], int]:
@@ -184,42 +171,39 @@ def lu_factor(a: Array, check_singular: bool = True, device: Any = None) -> Job:
             raise SingularMatrixError(f"{matrix} is singular: the pivot of column {column} is 0.")
         return lu, reshaped(result.piv, (*batch, n))
 
-    recipe = SmallLU(dtype_of(a), n) if 1 < n <= _SMALL else BlockedLU(dtype_of(a))
-    return Job(recipe, {"a": a}, device_for(device, a), finish)
+    knl = small_lu(dtype_of(a), n) if 1 < n <= _SMALL else blocked_lu(dtype_of(a))
+    return Job(knl, {"a": a}, device_for(device, a), finish)
 
 
-@dataclass(frozen=True)
-class Substitution(Recipe):
-    dtypes: tuple[str, str, str]
-    """Those of lu, piv and the right-hand sides."""
-
-    def plain(self) -> kg.Kernel:
-        return kg.make_kernel(
-            [box(b="count", j="sides"), box(u="n"), box(i="n"), box(k="i"), "{[l]: n-i<=l<n}"],
-            """
-            for b, j
-              x[b,u,j] = rhs[b,u,j]
-              for i
-                held = x[b, piv[b,i], j]
-                x[b, piv[b,i], j] = x[b,i,j]
-                x[b,i,j] = held
-              end
-            end
-            for b, j, i
-              x[b,i,j] = x[b,i,j] - sum(k, lu[b,i,k] * x[b,k,j])
-            end
-            for b, j, i
-              x[b,n-1-i,j] = (x[b,n-1-i,j] - sum(l, lu[b,n-1-i,l] * x[b,l,j])) / lu[b,n-1-i,n-1-i]
-            end
-            """,
-            [
-                kg.GlobalArg("lu", self.dtypes[0], "count, n, n"),
-                kg.GlobalArg("piv", self.dtypes[1], "count, n"),
-                kg.GlobalArg("rhs", self.dtypes[2], "count, n, sides"),
-                kg.GlobalArg("x", common_dtype(*self.dtypes[::2]), "count, n, sides"),
-            ],
-            name="lu_solve",
-        )
+@recipe
+def substitution(dtypes: tuple[str, str, str]) -> kg.Kernel:
+    """`dtypes` are those of lu, piv and the right-hand sides."""
+    return kg.make_kernel(
+        [box(b="count", j="sides"), box(u="n"), box(i="n"), box(k="i"), "{[l]: n-i<=l<n}"],
+        """
+        for b, j
+          x[b,u,j] = rhs[b,u,j]
+          for i
+            held = x[b, piv[b,i], j]
+            x[b, piv[b,i], j] = x[b,i,j]
+            x[b,i,j] = held
+          end
+        end
+        for b, j, i
+          x[b,i,j] = x[b,i,j] - sum(k, lu[b,i,k] * x[b,k,j])
+        end
+        for b, j, i
+          x[b,n-1-i,j] = (x[b,n-1-i,j] - sum(l, lu[b,n-1-i,l] * x[b,l,j])) / lu[b,n-1-i,n-1-i]
+        end
+        """,
+        [
+            kg.GlobalArg("lu", dtypes[0], "count, n, n"),
+            kg.GlobalArg("piv", dtypes[1], "count, n"),
+            kg.GlobalArg("rhs", dtypes[2], "count, n, sides"),
+            kg.GlobalArg("x", common_dtype(*dtypes[::2]), "count, n, sides"),
+        ],
+        name="lu_solve",
+    )
 
 
 @Entry
@@ -239,7 +223,5 @@ def lu_solve(
         )
     view = prod(batch), n, prod(b.shape[piv.ndim :])
     dtypes = dtype_of(lu), dtype_among(piv, "piv", ["int32", "int64"]), dtype_of(b)
-    recipe = Substitution(dtypes)
-    return Result("x", view, b.shape, common_dtype(*dtypes[::2]), out).job(
-        recipe, device, lu=lu, piv=reshaped(piv, view[:2]), rhs=reshaped(b, view)
-    )
+    piv, rhs = reshaped(piv, view[:2]), reshaped(b, view)
+    return job_for(substitution(dtypes), view, b.shape, out, device, lu=lu, piv=piv, rhs=rhs)

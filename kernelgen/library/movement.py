@@ -1,41 +1,26 @@
 """Entries that only move elements."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from math import prod
 from typing import Any
 
 import kernelgen.api as kg
-from kernelgen.library.entries import Entry, Job, Recipe, box
+from kernelgen.library.entries import Entry, Job, box, recipe
 from kernelgen.library.operands import (
     Array,
-    Result,
     Shape,
     axis_in,
     common_dtype,
     device_for,
     dtype_of,
+    job_for,
     operand,
     reshaped,
+    transpose_kernel,
 )
 
 _MOST_PIECES = 16
 """More arrays than this are joined in groups, which keeps the kernel and its arguments few."""
-
-
-@dataclass(frozen=True)
-class Transpose(Recipe):
-    dtype: str
-    axes: tuple[int, ...]
-
-    def plain(self) -> kg.Kernel:
-        inames = [f"i{axis}" for axis in range(len(self.axes))]
-        knl = kg.make_kernel(
-            box(**{f"i{axis}": f"n{axis}" for axis in self.axes}),
-            f"y[{','.join(inames[axis] for axis in self.axes)}] = x[{','.join(inames)}]",
-            name="transpose",
-        )
-        return kg.add_dtypes(knl, {"x": self.dtype})
 
 
 def _merged_axes(shape: Shape, axes: Sequence[int]) -> tuple[Shape, tuple[int, ...]]:
@@ -63,32 +48,22 @@ def transpose(
         raise kg.ArgumentError(f"'axes' must name each of {x.ndim} axes once, not {axes!r:.60}.")
     view, merged = _merged_axes(x.shape, order)
     turned, shape = tuple(view[axis] for axis in merged), tuple(x.shape[axis] for axis in order)
-    recipe = Transpose(dtype_of(x), merged)
-    return Result("y", turned, shape, dtype_of(x), out).job(recipe, device, x=reshaped(x, view))
+    knl = transpose_kernel(dtype_of(x), merged)
+    return job_for(knl, turned, shape, out, device, x=reshaped(x, view))
 
 
-@dataclass(frozen=True)
-class Concat(Recipe):
+@recipe
+def concat_kernel(*dtypes: str) -> kg.Kernel:
     """Matrices side by side."""
-
-    dtypes: tuple[str, ...]
-
-    def plain(self) -> kg.Kernel:
-        widths = [f"n{at}" for at in range(len(self.dtypes))]
-        knl = kg.make_kernel(
-            [box(i="m"), *(box(**{f"j{at}": width}) for at, width in enumerate(widths))],
-            [
-                f"y[i, {' + '.join([*widths[:at], f'j{at}'])}] = x{at}[i,j{at}]"
-                for at in self._pieces
-            ],
-            [kg.GlobalArg("y", common_dtype(*self.dtypes), ("m", " + ".join(widths))), ...],
-            name="concat",
-        )
-        return kg.add_dtypes(knl, {f"x{at}": dtype for at, dtype in enumerate(self.dtypes)})
-
-    @property
-    def _pieces(self) -> range:
-        return range(len(self.dtypes))
+    pieces = range(len(dtypes))
+    widths = [f"n{at}" for at in pieces]
+    knl = kg.make_kernel(
+        [box(i="m"), *(box(**{f"j{at}": widths[at]}) for at in pieces)],
+        [f"y[i, {' + '.join([*widths[:at], f'j{at}'])}] = x{at}[i,j{at}]" for at in pieces],
+        [kg.GlobalArg("y", common_dtype(*dtypes), ("m", " + ".join(widths))), ...],
+        name="concat",
+    )
+    return kg.add_dtypes(knl, {f"x{at}": dtypes[at] for at in pieces})
 
 
 @Entry
@@ -110,7 +85,6 @@ def concat(arrays: Sequence[Array], axis: int = 0, out: Array = None, device: An
         pieces = [concat(pieces[at : at + _MOST_PIECES], axis, device=device) for at in starts]
     rows, widths = prod(before), [piece.shape[axis] * prod(after) for piece in pieces]
     shape = (*before, sum(piece.shape[axis] for piece in pieces), *after)
-    recipe = Concat(tuple(map(dtype_of, pieces)))
+    dtypes = tuple(map(dtype_of, pieces))
     views = {f"x{at}": reshaped(piece, (rows, widths[at])) for at, piece in enumerate(pieces)}
-    result = Result("y", (rows, sum(widths)), shape, common_dtype(*recipe.dtypes), out)
-    return result.job(recipe, device, **views)
+    return job_for(concat_kernel(*dtypes), (rows, sum(widths)), shape, out, device, **views)

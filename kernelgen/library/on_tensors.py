@@ -186,7 +186,7 @@ class Trace:
             raise _Untraceable
         constants = {name: value for name, value in job.arguments.items() if name not in views}
         self._steps.append(_Step(_traced_kernel(job.plain), constants, views, job.shape))
-        return self.add_array(job.shape, infer_dtypes(job.plain)[job.plain.outputs[0]])
+        return self.add_array(job.shape, result_dtype(job.plain))
 
     def uses_each_array(self) -> bool:
         """One that no job takes was copied, or read while a job was prepared."""
@@ -203,6 +203,11 @@ class Trace:
 
 current_trace: ContextVar[Trace | None] = ContextVar("current_trace", default=None)
 """It takes the jobs of the entries that another one calls."""
+
+
+@lru_cache(maxsize=256)
+def result_dtype(knl: kg.Kernel) -> str:
+    return infer_dtypes(knl)[knl.outputs[0]]
 
 
 @lru_cache(maxsize=256)

@@ -1,7 +1,6 @@
 """Checking the arrays of a call, and viewing them in the few shapes that the kernels take."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import cache, reduce
 from math import prod
 from typing import Any
@@ -10,7 +9,8 @@ import numpy as np
 
 import kernelgen.api as kg
 from kernelgen.ir.dtypes import DTYPES, kind, promoted
-from kernelgen.library.entries import Job, Recipe, box
+from kernelgen.library.entries import Job, box, recipe
+from kernelgen.library.on_tensors import result_dtype
 
 Array = Any
 """A numpy array or a `DeviceArray`."""
@@ -101,16 +101,15 @@ def is_contiguous(array: Array) -> bool:
     return bool(array.flags.c_contiguous if isinstance(array, np.ndarray) else array.is_contiguous)
 
 
-@dataclass(frozen=True)
-class Copy(Recipe):
-    dtype: str
-    ndim: int
-
-    def plain(self) -> kg.Kernel:
-        extents = {f"i{axis}": f"n{axis}" for axis in range(self.ndim)}
-        index = ",".join(extents)
-        knl = kg.make_kernel(box(**extents), f"y[{index}] = x[{index}]", name="copy")
-        return kg.add_dtypes(knl, {"x": self.dtype})
+@recipe
+def transpose_kernel(dtype: str, axes: Shape) -> kg.Kernel:
+    """A copy, whose axes are these of the original."""
+    extents = {f"i{axis}": f"n{axis}" for axis in axes}
+    original = ",".join(f"i{axis}" for axis in range(len(axes)))
+    knl = kg.make_kernel(
+        box(**extents), f"y[{','.join(extents)}] = x[{original}]", name="transpose"
+    )
+    return kg.add_dtypes(knl, {"x": dtype})
 
 
 def _copied(source: Array, target: Array) -> Array:
@@ -119,7 +118,8 @@ def _copied(source: Array, target: Array) -> Array:
         np.copyto(target, source)
         return target
     arguments = {"x": source} if target is None else {"x": source, "y": target}
-    return Job(Copy(dtype_of(source), source.ndim), arguments, device, lambda copy: copy).run()
+    knl = transpose_kernel(dtype_of(source), tuple(range(source.ndim)))
+    return Job(knl, arguments, device, lambda copy: copy).run()
 
 
 def reshaped(array: Array, shape: Shape) -> Array:
@@ -131,41 +131,26 @@ def reshaped(array: Array, shape: Shape) -> Array:
     return array.reshape(shape)
 
 
-@dataclass(frozen=True)
-class Result:
-    """The array that an entry returns. The kernel knows it as `name`, with the shape `view`."""
+def job_for(
+    plain: kg.Kernel, view: Shape, shape: Shape, out: Array, device: Any, /, **arguments: Any
+) -> Job:
+    """The call of a kernel whose one output has the shape `view`. The entry gives it `shape`."""
+    device = device_for(device, *arguments.values(), out)
+    if out is None:
+        return Job(plain, arguments, device, lambda result: reshaped(result, shape), shape)
+    _check_out(out, shape, result_dtype(plain))
+    if out.shape != view and not is_contiguous(out):
+        return Job(plain, arguments, device, lambda result: _copied(reshaped(result, shape), out))
+    arguments[plain.outputs[0]] = reshaped(out, view)
+    return Job(plain, arguments, device, lambda _: out, shape)
 
-    name: str
-    view: Shape
-    shape: Shape
-    dtype: str
-    out: Array = None
 
-    def job(self, recipe: Recipe, device: Any, **arguments: Any) -> Job:
-        out = self.out
-        device = device_for(device, *arguments.values(), out)
-        finish: Callable[[Array], Array] = self._shaped
-        if out is not None:
-            self._check_out()
-            if out.shape == self.view or is_contiguous(out):
-                arguments[self.name], finish = reshaped(out, self.view), lambda _: out
-            else:
-                return Job(recipe, arguments, device, self._stored)
-        return Job(recipe, arguments, device, finish, self.shape)
-
-    def _shaped(self, array: Array) -> Array:
-        return reshaped(array, self.shape)
-
-    def _stored(self, array: Array) -> Array:
-        return _copied(self._shaped(array), self.out)
-
-    def _check_out(self) -> None:
-        out = self.out
-        if not isinstance(out, kg.DeviceArray | np.ndarray):
-            raise kg.ArgumentError(f"'out' must be an array, not {type(out).__name__}.")
-        if out.shape != self.shape:
-            raise kg.ArgumentError(f"'out' has shape {out.shape}, but the result {self.shape}.")
-        if dtype_of(out) != self.dtype:
-            raise kg.DTypeError(f"'out' is {dtype_of(out)}, but the result is {self.dtype}.")
-        if isinstance(out, np.ndarray) and not out.flags.writeable:
-            raise kg.ArgumentError("'out' is read-only.")
+def _check_out(out: Any, shape: Shape, dtype: str) -> None:
+    if not isinstance(out, kg.DeviceArray | np.ndarray):
+        raise kg.ArgumentError(f"'out' must be an array, not {type(out).__name__}.")
+    if out.shape != shape:
+        raise kg.ArgumentError(f"'out' has shape {out.shape}, but the result {shape}.")
+    if dtype_of(out) != dtype:
+        raise kg.DTypeError(f"'out' is {dtype_of(out)}, but the result is {dtype}.")
+    if isinstance(out, np.ndarray) and not out.flags.writeable:
+        raise kg.ArgumentError("'out' is read-only.")

@@ -1,6 +1,5 @@
 """Matrix products."""
 
-from dataclasses import dataclass
 from math import prod
 from typing import Any
 
@@ -10,15 +9,15 @@ import kernelgen.api as kg
 from kernelgen.errors import did_you_mean
 from kernelgen.ir.dtypes import FLOATS, HALVES
 from kernelgen.library.elementwise import add
-from kernelgen.library.entries import Entry, Job, Recipe, box
+from kernelgen.library.entries import Entry, Job, box, recipe
 from kernelgen.library.operands import (
     Array,
-    Result,
     Shape,
     broadcast_shape,
     common_dtype,
     dtype_among,
     dtype_of,
+    job_for,
     operand,
     reshaped,
 )
@@ -26,35 +25,30 @@ from kernelgen.library.operands import (
 _ACTIVATIONS = {None: "{}", "relu": "max({}, 0)", "sigmoid": "sigmoid({})"}
 
 
-@dataclass(frozen=True)
-class Product(Recipe):
-    dtypes: tuple[str, ...]
-    """Those of a, b and, if there is one, the bias."""
-    batched: tuple[bool, bool] = False, False
-    transposed: tuple[bool, bool] = False, False
-    activation: str | None = None
-
-    def plain(self) -> kg.Kernel:
-        a = "k,i" if self.transposed[0] else "i,k"
-        b = "j,k" if self.transposed[1] else "k,j"
-        a, b, c = (
-            f"h,{index}" if is_batched else index
-            for index, is_batched in zip(
-                (a, b, "i,j"), (*self.batched, any(self.batched)), strict=True
-            )
-        )
-        value = f"sum(k, a[{a}]*b[{b}])"
-        if has_bias := len(self.dtypes) == 3:
-            if common_dtype(*self.dtypes[:2]) in HALVES:
-                value = f"float32({value})"
-            value += " + bias[j]"
-        lines = f"c[{c}] = " + _ACTIVATIONS[self.activation].format(value)
-        domains = [box(i="m", j="n", k="l")]
-        if any(self.batched):
-            domains.insert(0, box(h="count"))
-        knl = kg.make_kernel(domains, lines, name="dense" if has_bias else "matmul")
-        dtypes = common_dtype(*self.dtypes), *self.dtypes
-        return kg.add_dtypes(knl, dict(zip(("c", "a", "b", "bias"), dtypes, strict=False)))
+@recipe
+def product_kernel(
+    dtypes: tuple[str, ...],
+    batched: tuple[bool, bool],
+    transposed: tuple[bool, bool] = (False, False),
+    activation: str | None = None,
+) -> kg.Kernel:
+    """`dtypes` are those of a, b and, if there is one, the bias."""
+    a = "k,i" if transposed[0] else "i,k"
+    b = "j,k" if transposed[1] else "k,j"
+    a, b = (f"h,{a}" if batched[0] else a), (f"h,{b}" if batched[1] else b)
+    c = "h,i,j" if any(batched) else "i,j"
+    value = f"sum(k, a[{a}]*b[{b}])"
+    if has_bias := len(dtypes) == 3:
+        if common_dtype(*dtypes[:2]) in HALVES:
+            value = f"float32({value})"
+        value += " + bias[j]"
+    lines = f"c[{c}] = " + _ACTIVATIONS[activation].format(value)
+    domains = [box(i="m", j="n", k="l")]
+    if any(batched):
+        domains.insert(0, box(h="count"))
+    knl = kg.make_kernel(domains, lines, name="dense" if has_bias else "matmul")
+    dtypes = (common_dtype(*dtypes), *dtypes)
+    return kg.add_dtypes(knl, dict(zip(("c", "a", "b", "bias"), dtypes, strict=False)))
 
 
 def _as_stored(matrices: Array) -> tuple[Array, bool]:
@@ -93,10 +87,10 @@ def matmul(a: Array, b: Array, out: Array = None, device: Any = None) -> Job:
     a = _stacked(reshaped(a, (*a.shape[:-2], m, depth)), batch, device)
     b = _stacked(reshaped(b, (*b.shape[:-2], depth, n)), batch, device)
     (a, b), transposed = zip(_as_stored(a), _as_stored(b), strict=True)
-    recipe = Product((dtype_of(a), dtype_of(b)), (a.ndim > 2, b.ndim > 2), transposed)
-    view = (prod(batch), m, n) if any(recipe.batched) else (m, n)
-    result = Result("c", view, batch + rows + columns, common_dtype(*recipe.dtypes), out)
-    return result.job(recipe, device, a=a, b=b)
+    batched = a.ndim > 2, b.ndim > 2
+    knl = product_kernel((dtype_of(a), dtype_of(b)), batched, transposed)
+    view = (prod(batch), m, n) if any(batched) else (m, n)
+    return job_for(knl, view, batch + rows + columns, out, device, a=a, b=b)
 
 
 @Entry
@@ -119,6 +113,5 @@ def dense(
     named = {"x": x, "weights": weights, "bias": bias}
     dtypes = tuple(dtype_among(array, name, FLOATS) for name, array in named.items())
     (a, b), transposed = zip(_as_stored(reshaped(x, (m, depth))), _as_stored(weights), strict=True)
-    recipe = Product(dtypes, (False, False), transposed, activation)
-    result = Result("c", (m, n), (*x.shape[:-1], n), common_dtype(*dtypes), out)
-    return result.job(recipe, device, a=a, b=b, bias=bias)
+    knl = product_kernel(dtypes, (False, False), transposed, activation)
+    return job_for(knl, (m, n), (*x.shape[:-1], n), out, device, a=a, b=b, bias=bias)

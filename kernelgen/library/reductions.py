@@ -1,6 +1,5 @@
 """Sums and running sums along an axis, and softmax."""
 
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -8,15 +7,15 @@ import numpy as np
 
 import kernelgen.api as kg
 from kernelgen.ir.dtypes import FLOATS
-from kernelgen.library.entries import Entry, Job, Recipe, box
+from kernelgen.library.entries import Entry, Job, box, recipe
 from kernelgen.library.operands import (
     Array,
-    Result,
     Shape,
     around,
     axis_in,
     dtype_among,
     dtype_of,
+    job_for,
     operand,
     reshaped,
 )
@@ -34,19 +33,15 @@ def rows_or_columns(shape: Shape, axis: int) -> Shape:
     return view[:2] if view[2] == 1 else view
 
 
-@dataclass(frozen=True)
-class Sums(Recipe):
-    dtype: str
-    columns: bool
-
-    def plain(self) -> kg.Kernel:
-        j = ",j" if self.columns else ""
-        knl = kg.make_kernel(
-            box(i="m", j="l", k="n") if self.columns else box(i="m", k="n"),
-            f"y[i{j}] = sum(k, {total_dtype(self.dtype)}(x[i,k{j}]))",
-            name="sum",
-        )
-        return kg.add_dtypes(knl, {"x": self.dtype})
+@recipe
+def sum_kernel(dtype: str, columns: bool) -> kg.Kernel:
+    j = ",j" if columns else ""
+    knl = kg.make_kernel(
+        box(i="m", j="l", k="n") if columns else box(i="m", k="n"),
+        f"y[i{j}] = sum(k, {total_dtype(dtype)}(x[i,k{j}]))",
+        name="sum",
+    )
+    return kg.add_dtypes(knl, {"x": dtype})
 
 
 @Entry
@@ -58,24 +53,19 @@ def sum(x: Array, axis: int | None = None, out: Array = None, device: Any = None
     if axis is not None:
         axis = axis_in(axis, x.ndim)
         view, shape = rows_or_columns(x.shape, axis), x.shape[:axis] + x.shape[axis + 1 :]
-    recipe = Sums(dtype_of(x), len(view) == 3)
-    result = Result("y", view[:1] + view[2:], shape, total_dtype(dtype_of(x)), out)
-    return result.job(recipe, device, x=reshaped(x, view))
+    knl = sum_kernel(dtype_of(x), len(view) == 3)
+    return job_for(knl, view[:1] + view[2:], shape, out, device, x=reshaped(x, view))
 
 
-@dataclass(frozen=True)
-class RunningSums(Recipe):
-    dtype: str
-    columns: bool
-
-    def plain(self) -> kg.Kernel:
-        j = ",j" if self.columns else ""
-        knl = kg.make_kernel(
-            [box(i="m", t="n", j="l") if self.columns else box(i="m", t="n"), "{[k]: 0<=k<=t}"],
-            f"y[i,t{j}] = sum(k, {total_dtype(self.dtype)}(x[i,k{j}]))",
-            name="cumsum",
-        )
-        return kg.add_dtypes(knl, {"x": self.dtype})
+@recipe
+def cumsum_kernel(dtype: str, columns: bool) -> kg.Kernel:
+    j = ",j" if columns else ""
+    knl = kg.make_kernel(
+        [box(i="m", t="n", j="l") if columns else box(i="m", t="n"), "{[k]: 0<=k<=t}"],
+        f"y[i,t{j}] = sum(k, {total_dtype(dtype)}(x[i,k{j}]))",
+        name="cumsum",
+    )
+    return kg.add_dtypes(knl, {"x": dtype})
 
 
 @Entry
@@ -84,31 +74,26 @@ def cumsum(x: Array, axis: int | None = None, out: Array = None, device: Any = N
     x = operand(x, "x")
     shape = (x.size,) if axis is None else x.shape
     view = rows_or_columns(shape, axis_in(0 if axis is None else axis, len(shape)))
-    recipe = RunningSums(dtype_of(x), len(view) == 3)
-    result = Result("y", view, shape, total_dtype(dtype_of(x)), out)
-    return result.job(recipe, device, x=reshaped(x, view))
+    knl = cumsum_kernel(dtype_of(x), len(view) == 3)
+    return job_for(knl, view, shape, out, device, x=reshaped(x, view))
 
 
-@dataclass(frozen=True)
-class Softmax(Recipe):
-    dtype: str
-    columns: bool
-
-    def plain(self) -> kg.Kernel:
-        j = ",j" if self.columns else ""
-        wide = "float64" if self.dtype == "float64" else "float32"
-        knl = kg.make_kernel(
-            [box(i="m", j="l") if self.columns else box(i="m"), box(k="n")],
-            f"""
-            for i{j}
-              top = max(k, {wide}(x[i,k{j}]))
-              scale = 1 / sum(k, exp(x[i,k{j}] - top))
-              y[i,k{j}] = exp(x[i,k{j}] - top) * scale
-            end
-            """,
-            name="softmax",
-        )
-        return kg.add_dtypes(knl, {"x,y": self.dtype})
+@recipe
+def softmax_kernel(dtype: str, columns: bool) -> kg.Kernel:
+    j = ",j" if columns else ""
+    wide = "float64" if dtype == "float64" else "float32"
+    knl = kg.make_kernel(
+        [box(i="m", j="l") if columns else box(i="m"), box(k="n")],
+        f"""
+        for i{j}
+          top = max(k, {wide}(x[i,k{j}]))
+          scale = 1 / sum(k, exp(x[i,k{j}] - top))
+          y[i,k{j}] = exp(x[i,k{j}] - top) * scale
+        end
+        """,
+        name="softmax",
+    )
+    return kg.add_dtypes(knl, {"x,y": dtype})
 
 
 @Entry
@@ -116,5 +101,5 @@ def softmax(x: Array, axis: int = -1, out: Array = None, device: Any = None) -> 
     """`exp(x) / sum(exp(x))` along an axis, without overflow."""
     x = operand(x, "x")
     dtype, view = dtype_among(x, "x", FLOATS), rows_or_columns(x.shape, axis_in(axis, x.ndim))
-    recipe = Softmax(dtype, len(view) == 3)
-    return Result("y", view, x.shape, dtype, out).job(recipe, device, x=reshaped(x, view))
+    knl = softmax_kernel(dtype, len(view) == 3)
+    return job_for(knl, view, x.shape, out, device, x=reshaped(x, view))

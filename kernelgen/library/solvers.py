@@ -1,12 +1,11 @@
 """Iterative solvers for sparse systems. The whole iteration is one kernel."""
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import kernelgen.api as kg
-from kernelgen.library.entries import Entry, Job, Recipe, box
+from kernelgen.library.entries import Entry, Job, box, recipe
 from kernelgen.library.operands import (
     Array,
     common_dtype,
@@ -129,37 +128,32 @@ class ConvergenceError(kg.KernelgenError):
         self.solution = solution
 
 
-@dataclass(frozen=True)
-class Iteration(Recipe):
-    method: str
-    matrix_dtypes: tuple[str, ...]
-    dtype: str
-
-    def plain(self) -> kg.Kernel:
-        method, vectors = _METHODS[self.method]
-        limits = np.finfo(self.dtype)
-        constants = {"dtype": self.dtype, "tiny": float(limits.tiny), "epsilon": float(limits.eps)}
-        text = _REFINEMENT.format(
-            head="tf32(value)" if self.dtype == "float32" else "value",
-            true_residual=_TRUE_RESIDUAL.format(**constants),
-            method=method,
-            **constants,
-        )
-        return kg.make_kernel(
-            [box(i="m"), box(j="m"), ROW_ENTRIES],
-            text,
-            [
-                *csr_arguments(self.matrix_dtypes),
-                kg.GlobalArg("b,start", shape="m"),
-                kg.GlobalArg("x", self.dtype, "m"),
-                kg.GlobalArg("iterations", "int64", ()),
-                kg.GlobalArg("reached", self.dtype, ()),
-                kg.ValueArg("rtol", self.dtype),
-                kg.ValueArg("most", "int64"),
-                kg.TemporaryVariable(vectors, self.dtype, "m"),
-            ],
-            name=self.method,
-        )
+@recipe
+def solver_kernel(name: str, matrix_dtypes: tuple[str, ...], dtype: str) -> kg.Kernel:
+    method, vectors = _METHODS[name]
+    limits = np.finfo(dtype)
+    constants = {"dtype": dtype, "tiny": float(limits.tiny), "epsilon": float(limits.eps)}
+    text = _REFINEMENT.format(
+        head="tf32(value)" if dtype == "float32" else "value",
+        true_residual=_TRUE_RESIDUAL.format(**constants),
+        method=method,
+        **constants,
+    )
+    return kg.make_kernel(
+        [box(i="m"), box(j="m"), ROW_ENTRIES],
+        text,
+        [
+            *csr_arguments(matrix_dtypes),
+            kg.GlobalArg("b,start", shape="m"),
+            kg.GlobalArg("x", dtype, "m"),
+            kg.GlobalArg("iterations", "int64", ()),
+            kg.GlobalArg("reached", dtype, ()),
+            kg.ValueArg("rtol", dtype),
+            kg.ValueArg("most", "int64"),
+            kg.TemporaryVariable(vectors, dtype, "m"),
+        ],
+        name=name,
+    )
 
 
 def _solve(method: str, a: Any, b: Array, x0: Array, rtol: float, maxiter: Any, device: Any) -> Job:
@@ -198,7 +192,7 @@ def _solve(method: str, a: Any, b: Array, x0: Array, rtol: float, maxiter: Any, 
 
     arguments = {**matrix.arrays, "b": b, "start": start, "rtol": float(rtol), "most": most}
     device = device_for(device, *arguments.values())
-    return Job(Iteration(method, matrix.dtypes, dtype), arguments, device, finish)
+    return Job(solver_kernel(method, matrix.dtypes, dtype), arguments, device, finish)
 
 
 @Entry

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 import kernelgen.api as kg
-from kernelgen.library.entries import Entry, Job, Recipe, box
+from kernelgen.library.entries import Entry, Job, box, recipe
 from kernelgen.library.operands import (
     Array,
-    Result,
     common_dtype,
     dtype_among,
     dtype_of,
+    job_for,
     on_host,
     operand,
 )
@@ -69,65 +69,37 @@ def csr_arguments(dtypes: tuple[str, ...]) -> list[kg.GlobalArg]:
     ]
 
 
-@dataclass(frozen=True)
-class SparseTimesVector(Recipe):
-    matrix_dtypes: tuple[str, ...]
-    dtype: str
-
-    def plain(self) -> kg.Kernel:
-        return kg.make_kernel(
-            [box(i="m"), ROW_ENTRIES],
-            "y[i] = sum(k, data[k] * x[indices[k]])",
-            [
-                *csr_arguments(self.matrix_dtypes),
-                kg.GlobalArg("x", self.dtype, "n"),
-                kg.GlobalArg("y", common_dtype(self.matrix_dtypes[0], self.dtype), "m"),
-            ],
-            name="spmv",
-        )
+@recipe
+def sparse_product_kernel(matrix_dtypes: tuple[str, ...], dtype: str, columns: bool) -> kg.Kernel:
+    j, width = (",j", ", l") if columns else ("", "")
+    return kg.make_kernel(
+        [box(i="m", j="l") if columns else box(i="m"), ROW_ENTRIES],
+        f"y[i{j}] = sum(k, data[k] * x[indices[k]{j}])",
+        [
+            *csr_arguments(matrix_dtypes),
+            kg.GlobalArg("x", dtype, f"n{width}"),
+            kg.GlobalArg("y", common_dtype(matrix_dtypes[0], dtype), f"m{width}"),
+        ],
+        name="spmm" if columns else "spmv",
+    )
 
 
-@dataclass(frozen=True)
-class SparseTimesMatrix(Recipe):
-    matrix_dtypes: tuple[str, ...]
-    dtype: str
-
-    def plain(self) -> kg.Kernel:
-        return kg.make_kernel(
-            [box(i="m", j="l"), ROW_ENTRIES],
-            "y[i,j] = sum(k, data[k] * x[indices[k], j])",
-            [
-                *csr_arguments(self.matrix_dtypes),
-                kg.GlobalArg("x", self.dtype, "n, l"),
-                kg.GlobalArg("y", common_dtype(self.matrix_dtypes[0], self.dtype), "m, l"),
-            ],
-            name="spmm",
-        )
-
-
-def _factors(a: Any, x: Array, ndim: int) -> tuple[CsrMatrix, Array]:
-    matrix, x = CsrMatrix.of(a), operand(x, "x", ndim)
+def _product(a: Any, x: Array, out: Array, device: Any) -> Job:
+    matrix = CsrMatrix.of(a)
     if matrix.shape[1] != x.shape[0]:
         raise kg.ArgumentError(f"the shapes {matrix.shape} and {x.shape} cannot be multiplied.")
-    return matrix, x
-
-
-def _product(recipe: Recipe, matrix: CsrMatrix, x: Array, out: Array, device: Any) -> Job:
+    knl = sparse_product_kernel(matrix.dtypes, dtype_of(x), x.ndim == 2)
     shape = matrix.shape[0], *x.shape[1:]
-    result = Result("y", shape, shape, common_dtype(dtype_of(matrix.data), dtype_of(x)), out)
-    return result.job(recipe, device, **matrix.arrays, x=x, m=int(shape[0]))
+    return job_for(knl, shape, shape, out, device, **matrix.arrays, x=x, m=int(shape[0]))
 
 
 @Entry
 def spmv(a: Any, x: Array, out: Array = None, device: Any = None) -> Job:
     """`a @ x` for a sparse matrix and a vector."""
-    matrix, x = _factors(a, x, 1)
-    return _product(SparseTimesVector(matrix.dtypes, dtype_of(x)), matrix, x, out, device)
+    return _product(a, operand(x, "x", 1), out, device)
 
 
 @Entry
 def spmm(a: Any, x: Array, out: Array = None, device: Any = None) -> Job:
     """`a @ x` for a sparse matrix and a dense one."""
-    matrix, x = _factors(a, x, 2)
-    recipe = SparseTimesMatrix(matrix.dtypes, dtype_of(x))
-    return _product(recipe, matrix, x, out, device)
+    return _product(a, operand(x, "x", 2), out, device)

@@ -9,7 +9,7 @@ from ml_dtypes import bfloat16
 from support import assert_same, check, need, oclgrind_findings, script_kernel, why_missing
 
 import kernelgen as kg
-from kernelgen.library.lu import BlockedLU
+from kernelgen.library.lu import blocked_lu
 from kernelgen.lower.lower import lower
 from kernelgen.lower.machine import MACHINES
 
@@ -268,10 +268,10 @@ def test_the_librarys_convolution(rng):
 
 @pytest.mark.slow
 def test_the_librarys_lu(rng):
-    recipe, a = BlockedLU("float64"), rng.standard_normal((1, 101, 101))
-    knl = kg.autoschedule(recipe.plain(), "cuda", {"count": 1, "n": 4096})
+    plain, a = blocked_lu("float64"), rng.standard_normal((1, 101, 101))
+    knl = kg.autoschedule(plain, "cuda", {"count": 1, "n": 4096})
     assert "mma.sync" in kg.generate_source(knl)
-    check(knl, kg.compile(recipe.plain(), "cpu")(a=a), a=a)
+    check(knl, kg.compile(plain, "cpu")(a=a), a=a)
 
 
 @pytest.mark.slow
