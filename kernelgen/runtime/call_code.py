@@ -30,7 +30,8 @@ from kernelgen.runtime.call import Call
 from kernelgen.runtime.cuda import CudaDevice
 from kernelgen.runtime.device import DEFAULT_STREAM
 from kernelgen.runtime.guards import WaitingGuard, deferred_guard, failure_messages
-from kernelgen.runtime.kinds import DEVICE_ARRAYS, ArrayKind
+from kernelgen.runtime.kinds import DEVICE_ARRAYS, NUMPY_ARRAYS, ArrayKind
+from kernelgen.runtime.layout import layout_of
 from kernelgen.runtime.overlap import clusters_of
 
 MISS = object()
@@ -38,6 +39,7 @@ MISS = object()
 
 _MOST_COMPARED_IN_PAIRS = 12
 """With more arrays than this, overlap is found by sorting them."""
+_MOST_SHARED_BYTES, _SCRATCH_ALIGNMENT = 4 << 20, 256
 
 
 class CallFunction(Protocol):
@@ -160,14 +162,29 @@ class _CallWriter:
             else:
                 self.passed_as[name] = self.local[name]
 
+    def allocate(self) -> Iterator[str]:
+        """Other libraries take microseconds for an array, so small scratch shares one."""
+        call, size, starts = self.call, 0, {}
+        shares = self.kind not in (DEVICE_ARRAYS, NUMPY_ARRAYS)
+        for name, layout, zeroed in call.new_arrays:
+            is_scratch = name not in call.knl.outputs
+            if shares and is_scratch and not zeroed and 0 < layout.high <= _MOST_SHARED_BYTES:
+                starts[name] = size
+                size += layout.high + -layout.high % _SCRATCH_ALIGNMENT
+            else:
+                allocate = self.constant(self.kind.allocator(layout, zeroed))
+                yield f"{self.local[name]}, {self.passed_as[name]} = {allocate}()"
+        if starts:
+            block = layout_of(call.device, "uint8", (size,), (1,), True)
+            yield f"block, scratch = {self.constant(self.kind.allocator(block, False))}()"
+            self.passed_as |= {name: f"scratch + {start}" for name, start in starts.items()}
+
     def launch(self) -> Iterator[str]:
         call, kind, program = self.call, self.kind, self.call.plan.program
         if kind.mark_as_written:
             for name in sorted(call.knl.written & call.layouts.keys()):
                 yield f"{self.constant(kind.mark_as_written)}({self.local[name]})"
-        for name, layout, zeroed in call.new_arrays:
-            allocate = self.constant(kind.allocator(layout, zeroed))
-            yield f"{self.local[name]}, {self.passed_as[name]} = {allocate}()"
+        yield from self.allocate()
         stream = str(DEFAULT_STREAM)
         if isinstance(call.device, CudaDevice) and kind is not DEVICE_ARRAYS:
             stream = "stream"

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from kernelgen.ir.evaluate import evaluate
@@ -15,7 +15,7 @@ TENSOR_MAP_BYTES = 128
 def encoder(each: TensorMap, sizes: Mapping[str, int]) -> Callable[[int], bytes]:
     """A function from the array's address to its map. It needs a current context."""
     size, extents, strides = geometry_of(each, sizes)
-    return lambda address: _encoded(address, size, extents, strides[1:], each.box, each.swizzle)
+    return lru_cache(256)(partial(_encoded, size, extents, strides[1:], each.box, each.swizzle))
 
 
 def geometry_of(
@@ -29,12 +29,12 @@ def geometry_of(
 
 @lru_cache(maxsize=1 << 12)
 def _encoded(
-    address: int,
     size: int,
     extents: tuple[int, ...],
     outer_strides: tuple[int, ...],
     box: tuple[int, ...],
     swizzle: int,
+    address: int,
 ) -> bytes:
     cu = bindings()
     swizzling = f"{swizzle}B" if swizzle else "NONE"
