@@ -1,17 +1,16 @@
 """What all entries share: from a call like numpy's to a scheduled kernel and its arguments."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import lru_cache, update_wrapper
 from inspect import signature
 from math import gcd
 from typing import Any, Generic, ParamSpec
 
-import numpy as np
-
 import kernelgen.api as kg
 from kernelgen.analysis.sizes import call_sizes
 from kernelgen.library import on_tensors
+from kernelgen.library.repeats import Repeat, key_of, never_repeat, repeater
 from kernelgen.runtime import tracing
 from kernelgen.runtime.bridge import Bridge, has_foreign, host_device
 from kernelgen.runtime.call_code import MISS
@@ -20,7 +19,6 @@ from kernelgen.runtime.object_cache import cached_object
 from kernelgen.schedule import autoschedule
 
 Parameters = ParamSpec("Parameters")
-_PLAIN = (int, float, str, type(None))
 _MOST_REPEATS = 256
 
 
@@ -95,59 +93,13 @@ class Job:
         return self.finish(function(**self.arguments))
 
 
-def _key_of(values: Sequence[Any], names: Iterable[str]) -> Hashable:
-    """All that preparing a call on device arrays depends on; None for any other call."""
-    key: list[object] = [*names]
-    for value in values:
-        if type(value) is kg.DeviceArray:
-            key.append(value.layout)
-        elif type(value) in _PLAIN:
-            key += type(value), value
-        else:
-            return None
-    return tuple(key)
-
-
-def _repeater(job: Job, values: Sequence[Any]) -> Callable[[Sequence[Any]], Any] | None:
-    """The job as a function of other arrays that lie alike, if it takes them with no copy."""
-    arrays = {at: value for at, value in enumerate(values) if type(value) is kg.DeviceArray}
-    positions = {(array.memory, int(array.handle)): at for at, array in arrays.items()}
-    if job.shape is None or len(positions) < len(arrays):
-        return None
-    scalars, views = {}, []
-    for name, value in job.arguments.items():
-        if np.isscalar(value):
-            scalars[name] = value
-        elif type(value) is kg.DeviceArray and (value.memory, int(value.handle)) in positions:
-            views.append((name, positions[value.memory, int(value.handle)], value.layout))
-        else:
-            return None
-    function, shape = job.function, job.shape
-    out = next((at for name, at, _ in views if name in function.kernel.written), None)
-
-    def repeat(given: Sequence[Any]) -> Any:
-        args = scalars.copy()
-        for name, at, layout in views:
-            array = given[at]
-            if array.layout is not layout:
-                array = kg.DeviceArray(layout, array.memory, array.handle)
-            args[name] = array
-        result = function(**args)
-        if out is not None:
-            return given[out]
-        return result if result.shape == shape else result.reshape(shape)
-
-    return repeat
-
-
 class Entry(Generic[Parameters]):
     """A function of the library, which can also hand over its kernel."""
 
     def __init__(self, prepare: Callable[Parameters, Job]) -> None:
         self.prepare = prepare
-        self._repeats: dict[Hashable, Callable[[Sequence[Any]], Any]] = {}
-        self._tensor_repeats: dict[Hashable, on_tensors.Repeat | None] = {}
-        self._latest_repeat: on_tensors.Repeat = on_tensors.never_repeat
+        self._repeats: dict[Hashable, Repeat | None] = {}
+        self._latest_repeat: Repeat = never_repeat
         self._signature = signature(prepare)
         self._token = tracing.register(self)
         update_wrapper(self, prepare)
@@ -165,27 +117,26 @@ class Entry(Generic[Parameters]):
             return call_under_compile(self._token, args, kwargs)
         if (result := self._latest_repeat(args, kwargs)) is not MISS:
             return result
-        values = (*args, *kwargs.values())
-        if repeat := self._repeats.get(key := _key_of(values, kwargs)):
-            return repeat(values)
-        if not has_foreign(values):
-            job = self.prepare(*args, **kwargs)
-            if trace := on_tensors.current_trace.get():
-                return trace.add_job(job)
-            if key and (repeat := _repeater(job, values)):
-                if len(self._repeats) >= _MOST_REPEATS:
-                    self._repeats.clear()
-                self._repeats[key] = repeat
-            return job.run()
-        return self._call_with_foreign(args, kwargs, values)
+        return self._call(args, kwargs)
 
-    def _call_with_foreign(self, args: Any, kwargs: dict[str, Any], values: Sequence[Any]) -> Any:
-        key = on_tensors.key_of_tensors(values, kwargs)
-        if (repeat := self._tensor_repeats.get(key)) and (
-            result := repeat(args, kwargs)
-        ) is not MISS:
+    def _call(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        values = (*args, *kwargs.values())
+        repeat = self._repeats.get(key := key_of(values, kwargs))
+        if repeat and (result := repeat(args, kwargs)) is not MISS:
             self._latest_repeat = repeat
             return result
+
+        def run(job: Job) -> Any:
+            result = job.run()
+            if key and (repeat or key not in self._repeats):
+                if len(self._repeats) >= _MOST_REPEATS:
+                    self._repeats.clear()
+                self._repeats[key] = repeater(job, values, [*kwargs])
+            return result
+
+        if not has_foreign(values):
+            job, trace = self.prepare(*args, **kwargs), on_tensors.current_trace.get()
+            return trace.add_job(job) if trace else run(job)
         arguments = self._signature.bind(*args, **kwargs).arguments
         parts = (p for v in values for p in (v if isinstance(v, list | tuple) else (v,)))
         if any(map(tracing.is_traced, parts)):
@@ -194,17 +145,8 @@ class Entry(Generic[Parameters]):
         bridge = Bridge(arguments, ["out"])
         if bridge.device is None and not bridge.args.get("device"):
             bridge.args["device"] = host_device()
-
-        def run() -> Any:
-            prepare: Callable[..., Job] = self.prepare
-            result = (job := prepare(**bridge.args)).run()
-            if key and (repeat or key not in self._tensor_repeats):
-                if len(self._tensor_repeats) >= _MOST_REPEATS:
-                    self._tensor_repeats.clear()
-                self._tensor_repeats[key] = on_tensors.repeater_on_tensors(job, values, [*kwargs])
-            return result
-
-        return bridge.run(run)
+        prepare: Callable[..., Job] = self.prepare
+        return bridge.run(lambda: run(prepare(**bridge.args)))
 
     def plain(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> kg.Kernel:
         """The unscheduled kernel for these arguments."""

@@ -1,6 +1,6 @@
-"""Entries on a framework's arrays: a short way for repeated calls, and one that it can trace."""
+"""Entries on arrays that a framework traces or differentiates."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -11,85 +11,13 @@ import kernelgen.api as kg
 from kernelgen.analysis.types import infer_dtypes
 from kernelgen.interop.frameworks import TracedKernel
 from kernelgen.ir.dtypes import dtype_name, numpy_dtype
-from kernelgen.runtime import guards
+from kernelgen.library.repeats import PLAIN
 from kernelgen.runtime.call_code import MISS
-from kernelgen.runtime.foreign import kind_of, library_of
-from kernelgen.runtime.tracing import is_stand_in, is_traced
+from kernelgen.runtime.foreign import library_of
+from kernelgen.runtime.tracing import is_traced
 from kernelgen.schedule import autoschedule
 
 Shape = tuple[int, ...]
-Repeat = Callable[[tuple[Any, ...], dict[str, Any]], Any]
-"""Makes a call, given its arguments and keywords. It gives `MISS` unless that is like the first."""
-_PLAIN = (bool, int, float, str, type(None))
-
-
-def never_repeat(args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    return MISS
-
-
-def key_of_tensors(values: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Any, ...] | None:
-    """All that preparing a call depends on, if it has only arrays and plain values."""
-    key: list[object] = [*keywords]
-    for value in values:
-        if type(value) in _PLAIN:
-            key += type(value), value
-        elif is_stand_in(value):
-            return None
-        elif (kind := kind_of(value)) and library_of(value) and (facts := kind.facts(value)):
-            key.append(facts)
-        else:
-            return None
-    return tuple(key)
-
-
-def repeater_on_tensors(job: Any, values: Sequence[Any], keywords: Sequence[str]) -> Repeat | None:
-    """The job as a function of arrays like `values`, if its kernel takes them where they lie."""
-    constants = [(at, value) for at, value in enumerate(values) if type(value) in _PLAIN]
-    starts: dict[int, int] = {}
-    twins = []
-    for at, value in enumerate(values):
-        if library := library_of(value):
-            if (first := starts.setdefault(_address(library.view(value)), at)) != at:
-                twins.append((at, first))
-    scalars = {name: value for name, value in job.arguments.items() if np.isscalar(value)}
-    views = {name: view for name, view in job.arguments.items() if name not in scalars}
-    places = [(name, starts.get(_address(view), -1)) for name, view in views.items()]
-    is_each_taken = {at for _, at in places} == set(starts.values())
-    if job.shape is None or not is_each_taken or any(values[a] is not values[b] for a, b in twins):
-        return None
-    compiled = job.function
-    run = compiled.function_for_views(
-        scalars | {n: values[at] for n, at in places}, views, job.shape
-    )
-    if run is None:
-        return None
-    count, names, pending = len(values), tuple(keywords), guards.pages
-
-    def repeat(given: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        if keywords or names:
-            if tuple(keywords) != names:
-                return MISS
-            given = (*given, *keywords.values())
-        if len(given) != count:
-            return MISS
-        for at, value in constants:
-            if type(given[at]) is not type(value) or given[at] != value:
-                return MISS
-        for at, first in twins:
-            if given[at] is not given[first]:
-                return MISS
-        args = scalars.copy()
-        for name, at in places:
-            args[name] = given[at]
-        if pending:
-            guards.raise_pending_failure()
-        return run(args)
-
-    return repeat
-
-
-def _address(view: Any) -> int:
-    return int(view.handle if isinstance(view, kg.DeviceArray) else np.asarray(view).ctypes.data)
 
 
 class _Described(NamedTuple):
@@ -117,7 +45,7 @@ def call_traced(prepare: Callable[..., Any], arguments: Mapping[str, Any]) -> An
     out = arguments.get("out")
     described = tuple((name, describe(v)) for name, v in arguments.items() if name != "out")
     # An object, such as a sparse matrix, may change. Equal numbers may differ in type.
-    is_plain = all(issubclass(each, (*_PLAIN, complex, np.generic)) for each in types)
+    is_plain = all(issubclass(each, (*PLAIN, complex, np.generic)) for each in types)
     trace_call = _trace_call if is_plain else _trace_call.__wrapped__
     if (trace := trace_call(prepare, described, tuple(types))) is None:
         return MISS

@@ -2,7 +2,7 @@
 
 from kernelgen.python.annotations import kernel
 from kernelgen.python.extras import stop_gradient, with_gradient
-from kernelgen.python.jitting import JitFunction, jit
+from kernelgen.python.jitting import jit
 from kernelgen.python.reducer import Reducer
 
-__all__ = ["JitFunction", "Reducer", "jit", "kernel", "stop_gradient", "with_gradient"]
+__all__ = ["Reducer", "jit", "kernel", "stop_gradient", "with_gradient"]

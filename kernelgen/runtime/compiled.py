@@ -164,14 +164,8 @@ class CompiledKernel:
                     return result
         return self._check_and_call(args)
 
-    def call_like_latest(self, args: dict[str, Any]) -> Any:
-        """Like a call, if the arguments are like the latest call's. Else it gives `MISS`."""
-        if guard_pages:
-            guards.raise_pending_failure()
-        return self._repeat(args)
-
     def latest_function(self) -> CallFunction:
-        """What `call_like_latest` runs now. Its caller must raise pending failures first."""
+        """Repeats the latest call, or gives `MISS`. Its caller must raise pending failures."""
         return self._repeat
 
     def function_for_views(

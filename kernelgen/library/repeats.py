@@ -1,0 +1,86 @@
+"""A short way for an entry's call on device arrays or tensors, if it is like an earlier one."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from kernelgen.runtime import guards
+from kernelgen.runtime.arrays import DeviceArray
+from kernelgen.runtime.call_code import MISS
+from kernelgen.runtime.foreign import kind_of, library_of
+from kernelgen.runtime.tracing import is_stand_in
+
+Repeat = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+"""Makes a call, given its arguments and keywords. It gives `MISS` unless that is like the first."""
+PLAIN = (bool, int, float, str, type(None))
+
+
+def never_repeat(args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    return MISS
+
+
+def key_of(values: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Any, ...] | None:
+    """All that preparing a call depends on, if it has only arrays and plain values."""
+    key: list[object] = [*keywords]
+    for value in values:
+        if type(value) in PLAIN:
+            key += type(value), value
+        elif isinstance(value, np.ndarray) or is_stand_in(value):
+            return None
+        elif (kind := kind_of(value)) and (facts := kind.facts(value)):
+            key.append(facts)
+        else:
+            return None
+    return tuple(key)
+
+
+def repeater(job: Any, values: Sequence[Any], keywords: Sequence[str]) -> Repeat | None:
+    """The job as a function of arrays like `values`, if its kernel takes them where they lie."""
+    constants = [(at, value) for at, value in enumerate(values) if type(value) in PLAIN]
+    starts: dict[int, int] = {}
+    twins = []
+    for at, value in enumerate(values):
+        if type(value) not in PLAIN:
+            if (first := starts.setdefault(_address(value), at)) != at:
+                twins.append((at, first))
+    scalars = {name: value for name, value in job.arguments.items() if np.isscalar(value)}
+    views = {name: view for name, view in job.arguments.items() if name not in scalars}
+    places = [(name, starts.get(_address(view), -1)) for name, view in views.items()]
+    is_each_taken = {at for _, at in places} == set(starts.values())
+    if job.shape is None or not is_each_taken or any(values[a] is not values[b] for a, b in twins):
+        return None
+    compiled = job.function
+    run = compiled.function_for_views(
+        scalars | {n: values[at] for n, at in places}, views, job.shape
+    )
+    if run is None:
+        return None
+    count, names, pending = len(values), tuple(keywords), guards.pages
+
+    def repeat(given: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        if keywords or names:
+            if tuple(keywords) != names:
+                return MISS
+            given = (*given, *keywords.values())
+        if len(given) != count:
+            return MISS
+        for at, value in constants:
+            if type(given[at]) is not type(value) or given[at] != value:
+                return MISS
+        for at, first in twins:
+            if given[at] is not given[first]:
+                return MISS
+        args = scalars.copy()
+        for name, at in places:
+            args[name] = given[at]
+        if pending:
+            guards.raise_pending_failure()
+        return run(args)
+
+    return repeat
+
+
+def _address(array: Any) -> int:
+    view = library.view(array) if (library := library_of(array)) else array
+    return int(view.handle if isinstance(view, DeviceArray) else np.asarray(view).ctypes.data)
