@@ -105,7 +105,7 @@ class _Layout:
         return [node for top in self.region.below for node in (*nest.loops(top), top)]
 
     def _is_alike_along(self, iname: str) -> bool:
-        """Whether the loops below the band have the same bounds all along one of its loops."""
+        """Whether the loops below the band have the same bounds all along a loop around them."""
         inner = {node.loop.iname for node in self._inner}
         domains = (statement.domain for statement in self.region.survey.statements_in[iname])
         return not any(iname in c.names and c.names & inner for domain in domains for c in domain)
@@ -115,7 +115,10 @@ class _Layout:
         survey, depth = self.region.survey, self.region.depth + len(self.region.band)
         inside = (survey.knl.statements[at] for top in self.region.below for at in positions(top))
         copies = sum(prod(map(survey.fixed_length, s.inames[depth:])) for s in inside)
-        return bool(self.region.band) and copies <= _MOST_UNROLLED and self._follows_memory(4)
+        # A loop that grows with the steps around it would leave a branch in each copy.
+        is_steady = all(map(self._is_alike_along, self.region.outer))
+        is_small = bool(self.region.band) and copies <= _MOST_UNROLLED
+        return is_small and is_steady and self._follows_memory(4)
 
     def _follows_memory(self, stride: int = 1) -> bool:
         """Whether no access moves by more elements than that along the fastest loop."""
