@@ -59,6 +59,12 @@ def find_unwritten(
     return None
 
 
+def is_read_first(knl: Kernel, sites: Sequence[Site]) -> bool:
+    """Whether a read may find what an argument held before the call, or nothing writes it."""
+    writes = [site for site in sites if site.writes]
+    return not writes or any(s.reads and find_unwritten(knl, s, writes) is not None for s in sites)
+
+
 def is_overwritten(knl: Kernel, name: str, sites: Sequence[Site]) -> bool:
     """Whether no element of the argument `name` keeps or uses the value that it came with."""
     axes = [f"%axis{axis}" for axis in range(len(knl.named[name].shape))]

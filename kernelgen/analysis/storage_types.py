@@ -36,6 +36,13 @@ def widened_to(value: Expr, dtype: str) -> Expr:
     return Op("where", (TRUE, value, Op("cast", (Const(0),), dtype)))
 
 
+def as_stored(value: Expr, dtype: str | None = None) -> Expr:
+    """The value as a read gives it, had it been stored in a variable of `dtype`."""
+    if may_end_in_product(value):
+        value = Op("stored", (value,))
+    return Op("cast", (value,), dtype) if dtype else value
+
+
 def may_end_in_product(value: Expr) -> bool:
     """Whether it could fuse with an addition that it is an operand of, unless it is stored."""
     if isinstance(value, Rule):

@@ -7,13 +7,20 @@ from typing import NamedTuple
 
 from kernelgen.analysis.accesses import Site
 from kernelgen.gradients import paths
-from kernelgen.gradients.blocks import Workspace, add_to, assign, largest_replacer, when
-from kernelgen.gradients.derivatives import NoDerivative, Share, find_shares, find_sources
+from kernelgen.gradients.blocks import (
+    Workspace,
+    add_to,
+    always_evaluated,
+    assign,
+    largest_replacer,
+    when,
+)
+from kernelgen.gradients.derivatives import NoDerivative, Share, find_shares
 from kernelgen.gradients.gathers import only_if
 from kernelgen.gradients.state import State
 from kernelgen.gradients.steps import refusal
 from kernelgen.ir import source
-from kernelgen.ir.expr import Access, Const, Expr, Op, lazy_children, walk
+from kernelgen.ir.expr import Access, Const, Expr, fold, walk
 from kernelgen.ir.source import Assign, Block, Node
 
 
@@ -91,10 +98,8 @@ class Adjoints:
         if write.access.array not in self.inputs:
             if not write.reads and not self.state.overwrites(write, self.varied_writes):
                 return ()
-        first, *others = [only_if(s.conditions, s.value) for s in shares] or [Const(0.0)]
-        for other in others:
-            first = Op("add", (first, other))
-        return () if first is seed else (assign(self._gradient(node.target), first, node.line),)
+        total = fold("add", [only_if(s.conditions, s.value) for s in shares] or [Const(0.0)])
+        return () if total is seed else (assign(self._gradient(node.target), total, node.line),)
 
     def _with_parts_stored(self, node: Assign, backward: Block) -> Rule:
         """Stores parts of the value, if that takes less than keeping the arrays that they read."""
@@ -103,9 +108,7 @@ class Adjoints:
             for read in _reads(backward)
             if any(map(self.state.is_overwritten, self.state.reads_of(node, [read])))
         }
-        evaluated = {
-            e for root in (node.value, *node.target.index) for e in _always_evaluated(root)
-        }
+        evaluated = always_evaluated([node.value, *node.target.index])
         found = (
             part for e in source.expressions_in(backward) for part in _largest(e, evaluated, lost)
         )
@@ -128,24 +131,8 @@ class Adjoints:
         return Rule(forward, backward, names, self.state.reads_of(node, _reads(backward)))
 
 
-def find_useful(assigned: Sequence[Assign], outputs: Collection[str]) -> set[str]:
-    """The variables by which one of the `outputs` has a derivative."""
-    sources = [(node.target.array, find_sources(node.value)) for node in assigned]
-    useful = set(outputs)
-    while more := {name for target, read in sources if target in useful for name in read} - useful:
-        useful |= more
-    return useful
-
-
 def _reads(block: Block) -> list[Access]:
     return [expr for expr in walk(*source.expressions_in(block)) if isinstance(expr, Access)]
-
-
-def _always_evaluated(expr: Expr) -> Iterator[Expr]:
-    yield expr
-    for child, conditions in lazy_children(expr):
-        if not conditions and child.arrays:
-            yield from _always_evaluated(child)
 
 
 def _largest(expr: Expr, among: Collection[Expr], lost: set[Access]) -> Iterator[Expr]:

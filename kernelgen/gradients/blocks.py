@@ -18,6 +18,7 @@ from kernelgen.ir.expr import (
     Var,
     access_rewriter,
     all_of,
+    lazy_children,
     nodes_of,
     rewriter,
 )
@@ -43,11 +44,16 @@ def when(conditions: Iterable[Expr], block: Block, line: Line) -> Block:
     return block if test is TRUE or not block else (If(test, block, (), line),)
 
 
-def over_box(inames: Sequence[str], extents: Sequence[Affine], body: Block) -> Block:
-    for iname, extent in reversed(list(zip(inames, extents, strict=True))):
-        domain = condition_of(within(variable(iname), 0, extent))
+def in_loops(inames: Sequence[str], domains: Iterable[Expr], body: Block) -> Block:
+    """The first loop is the outermost."""
+    for iname, domain in reversed(list(zip(inames, domains, strict=True))):
         body = (For(iname, domain, body, body[0].line),)
     return body
+
+
+def over_box(inames: Sequence[str], extents: Sequence[Affine], body: Block) -> Block:
+    axes = zip(inames, extents, strict=True)
+    return in_loops(inames, (condition_of(within(variable(i), 0, n)) for i, n in axes), body)
 
 
 def written_in(block: Block) -> set[str]:
@@ -88,6 +94,17 @@ def largest_replacer(values: Mapping[Expr, Expr]) -> Callable[[Expr], Expr]:
         return values.get(node) or node.rebuild(tuple(map(visit, node.children)))
 
     return visit
+
+
+def always_evaluated(values: Iterable[Expr]) -> set[Expr]:
+    """The nodes that are neither in a branch nor in a reduction's loop."""
+    found, pending = set(), list(values)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            if not isinstance(node, Reduce):
+                pending += (child for child, under in lazy_children(node) if not under)
+    return found
 
 
 def with_each(block: Block, change: Callable[[Assign], Assign]) -> Block:

@@ -21,7 +21,7 @@ from kernelgen.ir.affine import (
     variable,
     within,
 )
-from kernelgen.ir.expr import FALSE, Access, Const, Expr, Op, Var, all_of, conjuncts
+from kernelgen.ir.expr import FALSE, Access, Const, Expr, Op, Var, all_of, conjuncts, fold
 from kernelgen.ir.source import Block, For, Line, While
 
 SLOTS = 32
@@ -119,10 +119,7 @@ def ends_of(loop: For) -> tuple[Expr, Expr]:
     lowers, uppers = solved_for(tuple(c for c in constraints if c.factor(loop.iname)), loop.iname)
 
     def pick(name: str, forms: Collection[Affine]) -> Expr:
-        first, *others = (Op("cast", (form.expr,), "int") for form in forms)
-        for other in others:
-            first = Op(name, (first, other))
-        return first
+        return fold(name, (Op("cast", (form.expr,), "int") for form in forms))
 
     return pick("maximum", lowers), pick("minimum", [upper + 1 for upper in uppers])
 

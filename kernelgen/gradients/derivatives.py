@@ -1,6 +1,6 @@
 """The chain rule within one expression. Each operation's own rule is in its `Primitive`."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -76,22 +76,22 @@ def _spread(
 @lru_cache(maxsize=1 << 12)
 def find_sources(expr: Expr) -> frozenset[str]:
     """The variables by which `expr` has a derivative, or would if each operation had a rule."""
-    operands: Iterable[Expr] = ()
     if isinstance(expr, Access):
         return frozenset({expr.array})
+    return frozenset().union(*map(find_sources, differentiable_operands(expr)))
+
+
+def differentiable_operands(expr: Expr) -> Sequence[Expr]:
     if isinstance(expr, Reduce):
-        if isinstance(expr.op, Monoid) or expr.op in ("sum", "product", "min", "max"):
-            operands = [expr.body]
-    elif isinstance(expr, Op) and expr.arrays:
-        if expr.name == "cast":
-            operands = expr.args if kind(expr.dtype or "float") in "fc" else ()
-        elif expr.name == "where":
-            operands = expr.args[1:]
-        elif (rules := PRIMITIVES[expr.name].derivative) is None:
-            operands = expr.args
-        else:
-            operands = (arg for arg, rule in zip(expr.args, rules, strict=False) if rule != "0")
-    return frozenset().union(*map(find_sources, operands))
+        has_derivative = isinstance(expr.op, Monoid) or expr.op in ("sum", "product", "min", "max")
+        return [expr.body] if has_derivative else ()
+    if not (isinstance(expr, Op) and expr.arrays):
+        return ()
+    if expr.name == "cast":
+        return expr.args if kind(expr.dtype or "float") in "fc" else ()
+    if (rules := PRIMITIVES[expr.name].derivative) is None:
+        return expr.args[1:] if expr.name == "where" else expr.args
+    return [arg for arg, rule in zip(expr.args, rules, strict=False) if rule != "0"]
 
 
 @cache

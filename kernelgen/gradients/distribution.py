@@ -13,9 +13,9 @@ from kernelgen.gradients.blocks import (
     Workspace,
     add_to,
     assign,
+    in_loops,
     inames_in,
     inside,
-    read_in,
     renamed,
     when,
     with_each,
@@ -33,7 +33,7 @@ from kernelgen.ir.affine import (
     condition_of,
     constraints_of,
     equal,
-    substitution,
+    loop_renamer,
     variable,
     within,
 )
@@ -45,11 +45,12 @@ from kernelgen.ir.expr import (
     Var,
     all_of,
     conjuncts,
+    is_op,
     negate,
     walk,
     walk_lazily,
 )
-from kernelgen.ir.source import Assign, Block, For, If, Node, While
+from kernelgen.ir.source import Assign, Block, For, If, Node, While, variables_in
 from kernelgen.ir.statement import Loop, Statement
 from kernelgen.ir.unfold import restrict_statement
 
@@ -87,7 +88,7 @@ class Distributor:
             if others or zero.node.value is not Const(0.0) or not self._covers(zero, outside):
                 continue
             name = zero.node.target.array
-            users = [n for n in range(at + 1, len(nodes)) if name in _touched(nodes[n])]
+            users = [n for n in range(at + 1, len(nodes)) if name in variables_in((nodes[n],))]
             if users and (changed := self._set_by(nodes[users[0]], name, outside)):
                 nodes[users[0]] = changed
                 del nodes[at]
@@ -98,7 +99,7 @@ class Distributor:
         heads = [node for node in source.nodes((nest,)) if not isinstance(node, Assign)]
         if any(isinstance(n, While) or name in source.expressions(n)[0].arrays for n in heads):
             return None
-        first, *later = (leaf for leaf in _leaves((nest,)) if name in _touched(leaf.node))
+        first, *later = (leaf for leaf in _leaves((nest,)) if name in variables_in((leaf.node,)))
         node, term = first.node, first.statement.value
         if (node.atomic and node is not nest) or node.tags != FLOAT_SUM or name in term.arrays:
             return None
@@ -203,7 +204,7 @@ class Distributor:
         crossing: set[str] = set()
         for _, run in runs:
             part = _part((loop,), run)
-            crossing |= seen & (read_in(part) | written_in(part))
+            crossing |= seen & variables_in(part)
             seen |= written_in(part)
         (nest,), _ = self._expanded((loop,), crossing, outside)
         leaves = list(_leaves((nest,)))
@@ -268,11 +269,8 @@ class Distributor:
         block: Block = (replace(addition, atomic=False, tags=leaves[0].node.tags),)
         bounds = tuple(c for c in region if not c.names.isdisjoint(axes))
         inames = [self.work.namer.name("e") for _ in axes]
-        for iname, domain in reversed(list(zip(inames, loop_domains(axes, bounds), strict=True))):
-            block = (For(iname, domain, block, line),)
-        block = source.rewritten(
-            block, substitution(dict(zip(axes, map(Var, inames), strict=True)))
-        )
+        block = in_loops(inames, loop_domains(axes, bounds), block)
+        block = source.rewritten(block, loop_renamer(dict(zip(axes, inames, strict=True))))
         return when([condition_of(c for c in region if c not in bounds)], block, line)
 
 
@@ -294,12 +292,8 @@ def _reached(additions: Sequence[Statement], outside: Outside) -> Iterator[Affin
             yield constraint
 
 
-def _touched(node: Node) -> set[str]:
-    return read_in((node,)) | written_in((node,))
-
-
 def _adds(node: Assign) -> bool:
-    return node.atomic and isinstance(node.value, Op) and node.value.name == "add"
+    return node.atomic and is_op(node.value, "add")
 
 
 def _part(block: Block, positions: Collection[int]) -> Block:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from math import inf
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from kernelgen.analysis.ranges import (
     constant_range,
@@ -22,8 +22,9 @@ from kernelgen.ir.affine import (
     substitution,
     variable,
     within,
+    within_shape,
 )
-from kernelgen.ir.expr import TRUE, Const, Expr, Op, Reduce, Var, all_of
+from kernelgen.ir.expr import DIVISIONS, TRUE, Const, Expr, Op, Reduce, Var, all_of, is_op
 from kernelgen.ir.statement import Loop, Statement, rewrite_statements
 
 ZERO, ONE = Const(0), Const(1)
@@ -43,8 +44,7 @@ def axis_names(rank: int) -> list[str]:
 
 def box_of(shape: Sequence[Affine]) -> Constraints:
     """That the element lies in an array of this shape."""
-    axes = zip(axis_names(len(shape)), shape, strict=True)
-    return tuple(c for axis, extent in axes for c in within(variable(axis), 0, extent))
+    return within_shape(map(variable, axis_names(len(shape))), shape)
 
 
 def only_if(conditions: Sequence[Expr], value: Expr, otherwise: Expr = ZERO) -> Expr:
@@ -123,7 +123,7 @@ def _solve_for_loops(adding: Statement) -> Statement | None:
     source = adding.inames
     for atom in {atom: None for each in equations for atom in each.terms}:
         if not isinstance(atom, Var) and not atom.names.isdisjoint(source):
-            if not _is_division(atom):
+            if not _is_plain_division(atom):
                 return None
             adding, equations = _with_digits(adding, equations, atom)
     while equations:
@@ -149,19 +149,16 @@ def _solve_for_loops(adding: Statement) -> Statement | None:
     return None if tests and adding.loops else adding
 
 
-def _is_division(atom: Expr) -> bool:
-    if not (isinstance(atom, Op) and atom.name in ("floor_divide", "remainder")):
-        return False
-    return isinstance(atom.args[1], Const) and all(
-        isinstance(a, Var) for a in affine(atom.args[0]).terms
-    )
+def _is_plain_division(atom: Expr) -> TypeGuard[Op]:
+    """Of a linear form, by a literal."""
+    is_by_literal = is_op(atom, *DIVISIONS) and isinstance(atom.args[1], Const)
+    return is_by_literal and all(isinstance(a, Var) for a in affine(atom.children[0]).terms)
 
 
 def _with_digits(
-    adding: Statement, equations: list[Affine], atom: Expr
+    adding: Statement, equations: list[Affine], atom: Op
 ) -> tuple[Statement, list[Affine]]:
     """`x // c` and `x % c` as two more loops, with `x == c*quotient + rest`."""
-    assert isinstance(atom, Op)
     number, divisor = affine(atom.args[0]), affine(atom.args[1]).const
     names = [f"%{role}_{len(adding.loops)}" for role in ("quotient", "rest")]
     quotient, rest = map(variable, names)
@@ -170,7 +167,5 @@ def _with_digits(
         each.plus(digit - Affine({atom: 1}), each.terms.get(atom, 0)) for each in equations
     ]
     loops, domain = adding.loops + tuple(map(Loop, names)), adding.domain + within(rest, 0, divisor)
-    return replace(adding, loops=loops, domain=domain), [
-        *equations,
-        number - divisor * quotient - rest,
-    ]
+    equations.append(number - divisor * quotient - rest)
+    return replace(adding, loops=loops, domain=domain), equations

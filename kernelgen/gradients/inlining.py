@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from math import inf
 from typing import NamedTuple
 
-from kernelgen.analysis.storage_types import may_end_in_product
+from kernelgen.analysis.storage_types import as_stored
 from kernelgen.gradients.blocks import Workspace, written_in
 from kernelgen.gradients.paths import is_polynomial
 from kernelgen.ir import source
 from kernelgen.ir.affine import substitution
 from kernelgen.ir.dtypes import WEAK, is_narrow
-from kernelgen.ir.expr import Access, Const, Expr, Op, Reduce, Var, access_rewriter, walk
+from kernelgen.ir.expr import Access, Const, Expr, Reduce, Var, access_rewriter, walk
 from kernelgen.ir.source import Assign, Block, For, If, Node, assignments
 from kernelgen.ir.variable import Temporary
 
@@ -83,13 +83,11 @@ class _Inliner:
         is_trivial = all(
             isinstance(arg, Access | Const) for arg in value.children
         ) and is_polynomial(value)
-        value = Op("stored", (value,)) if may_end_in_product(value) else value
-        if declared.dtype:
-            value = Op("cast", (value,), declared.dtype)
-        elif self.writes[name] > 1:
-            if not dtype or dtype in WEAK or is_narrow(dtype):
-                return {}
-            value = Op("cast", (value,), dtype)
+        if declared.dtype or self.writes[name] <= 1:
+            dtype = declared.dtype
+        elif not dtype or dtype in WEAK or is_narrow(dtype):
+            return {}
+        value = as_stored(value, dtype)
         return {name: _Formula(inames, value, inf if is_trivial else depth + len(inames))}
 
 

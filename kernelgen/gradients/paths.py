@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from kernelgen.gradients.gathers import ONE, Outside, axis_names, gather
 from kernelgen.ir.affine import Affine
-from kernelgen.ir.expr import COMPARISONS, LOGICAL, Access, Const, Expr, Op, Reduce
+from kernelgen.ir.expr import COMPARISONS, LOGICAL, Access, Const, Expr, Op, Reduce, is_op
 from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.statement import Statement
 
@@ -26,15 +26,14 @@ def reaches_every_element(knl: Kernel, share: Statement, shape: tuple[Affine, ..
 
 def is_mask(condition: Expr, active: Collection[str]) -> bool:
     """Whether it may be there to hide bad values, unlike a choice by size, as in a ReLU."""
-    if isinstance(condition, Op) and condition.name in LOGICAL:
+    if is_op(condition, *LOGICAL):
         return any(is_mask(part, active) for part in condition.args)
-    compares = isinstance(condition, Op) and condition.name in COMPARISONS
-    return not (compares and any(name in active for name in condition.arrays))
+    return not is_op(condition, *COMPARISONS) or condition.arrays.isdisjoint(active)
 
 
 def is_matrix_product(share: Statement) -> bool:
     """Whether it multiplies two elements that are each used many times."""
-    if not (isinstance(share.value, Op) and share.value.name == "multiply"):
+    if not is_op(share.value, "multiply"):
         return False
     loops = set(share.inames)
     factors = [_without_casts(factor) for factor in share.value.args]
@@ -42,7 +41,7 @@ def is_matrix_product(share: Statement) -> bool:
 
 
 def _without_casts(value: Expr) -> Expr:
-    while isinstance(value, Op) and value.name in ("cast", "tf32", "dual"):
+    while is_op(value, "cast", "tf32", "dual"):
         value = value.args[0]
     return value
 
@@ -54,9 +53,9 @@ def guarded(share: Expr, seed: Expr) -> Expr:
 
 def _is_multiple(value: Expr, seed: Expr) -> bool:
     """Whether it is the seed times an ordinary literal."""
-    if isinstance(value, Op) and value.name in ("negative", "add", "multiply"):
+    if is_op(value, "negative", "add", "multiply"):
         return all(_is_multiple(operand, seed) for operand in value.args)
-    if isinstance(value, Op) and value.name == "divide" and isinstance(value.args[1], Const):
+    if is_op(value, "divide") and isinstance(value.args[1], Const):
         return abs(value.args[1].value) > 1e-30 and _is_multiple(value.args[0], seed)
     return value is seed or (isinstance(value, Const) and abs(value.value) < 1e30)
 

@@ -8,7 +8,7 @@ from kernelgen.analysis.polyhedra import Branch, branches, feasible
 from kernelgen.analysis.ranges import implies
 from kernelgen.gradients.gathers import Outside
 from kernelgen.ir.affine import Affine, Constraints, affine, tidy, within
-from kernelgen.ir.expr import Access, Const, Expr, Op, rewriter, walk
+from kernelgen.ir.expr import Access, Const, Expr, Op, replacer, walk
 from kernelgen.ir.statement import Statement
 
 _MOST_PIECES = 32
@@ -33,14 +33,10 @@ def _affine_pieces(outside: Outside, adding: Statement) -> Iterator[Statement]:
         return
     for constraints, form in cases:
         if feasible(known + constraints):
-            target = Access(adding.target.array, _substitute(index, bend, form.expr))
+            straighten = replacer({bend: form.expr})
+            target = Access(adding.target.array, tuple(tidy(straighten(s)) for s in index))
             piece = replace(adding, target=target, domain=adding.domain + constraints)
             yield from _affine_pieces(outside, piece)
-
-
-def _substitute(index: tuple[Expr, ...], old: Expr, new: Expr) -> tuple[Expr, ...]:
-    rewrite = rewriter(lambda node: new if node is old else node)
-    return tuple(tidy(rewrite(subscript)) for subscript in index)
 
 
 def _cases(bend: Expr, known: Constraints) -> list[Branch]:

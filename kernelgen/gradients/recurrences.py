@@ -70,5 +70,9 @@ def _runs_against_the_text(placement: Placement, first: Site, second: Site) -> b
         return False
     if not (first.writes or (second.writes and first.position > second.position)):
         return False
+    return may_precede(placement, first, second)
+
+
+def may_precede(placement: Placement, first: Site, second: Site) -> bool:
     pairs = conflicts(placement, first, second, list(zip(first.key, second.key, strict=True)))
     return any(feasible(dependence.constraints) for dependence in dependences(pairs))

@@ -4,9 +4,17 @@ from collections.abc import Sequence
 from itertools import count
 
 from kernelgen.analysis.types import infer_dtypes
+from kernelgen.errors import TransformError
 from kernelgen.ir.dtypes import kind
 from kernelgen.ir.expr import Access, Expr, Op
 from kernelgen.ir.kernel import Kernel
+from kernelgen.transforms.lookup import Names, find_variables
+
+
+def find_inputs(knl: Kernel, wrt: Names) -> list[str]:
+    if not (inputs := find_variables(knl, wrt, ("array", "value"), "argument")):
+        raise TransformError("`wrt` must name at least one input.")
+    return [each.name for each in inputs]
 
 
 def derivative_names(knl: Kernel, names: Sequence[str]) -> dict[str, str]:

@@ -13,6 +13,7 @@ from kernelgen.gradients.blocks import (
     Workspace,
     add_to,
     assign,
+    in_loops,
     inside,
     when,
     written_in,
@@ -21,7 +22,7 @@ from kernelgen.gradients.derivatives import fill, find_sources
 from kernelgen.gradients.gathers import Outside, only_if
 from kernelgen.ir import source
 from kernelgen.ir.affine import affine, condition_of, split_convex, substitution, variable
-from kernelgen.ir.dtypes import WEAK, is_tuple, item_types, kind
+from kernelgen.ir.dtypes import WEAK, item_types
 from kernelgen.ir.expr import (
     COMPARISONS,
     FALSE,
@@ -37,6 +38,7 @@ from kernelgen.ir.expr import (
     Reduce,
     all_of,
     conjuncts,
+    is_op,
     lazy_children,
     replacer,
     rewriter,
@@ -45,25 +47,11 @@ from kernelgen.ir.expr import (
 from kernelgen.ir.primitives.effects import has_effect
 from kernelgen.ir.primitives.tuples import ITEM_POSITIONS, tuple_of
 from kernelgen.ir.reducers import REDUCER_OF_UPDATE, REDUCERS, identity_items
-from kernelgen.ir.source import Assign, Block, For, If, Line, Node, While, assignments
+from kernelgen.ir.source import Assign, Block, For, If, Line, Node, While
 from kernelgen.ir.unfold import identity_update
 
 _REPEATABLE = COMPARISONS | LOGICAL | {"add", "subtract", "negative", "absolute", "where", "cast"}
 """Operations that give the same bits wherever they are computed."""
-
-
-def find_varied(block: Block, inputs: Collection[str], dtypes: Mapping[str, str]) -> set[str]:
-    """The variables whose values have a derivative by the `inputs`."""
-    sources = [
-        (node.target.array, find_sources(node.value))
-        for node in assignments(block)
-        if (dtype := dtypes.get(node.target.array, "float"))
-        if is_tuple(dtype) or kind(dtype) in "fc"
-    ]
-    varied = set(inputs)
-    while more := {name for name, read in sources if not varied.isdisjoint(read)} - varied:
-        varied |= more
-    return varied
 
 
 @dataclass
@@ -159,7 +147,7 @@ class Speller:
 
     def _stores(self, node: Assign, index: tuple[Expr, ...]) -> Block:
         name = node.target.array
-        if not _is_tuple(node.value):
+        if not is_op(node.value, "tuple"):
             return (replace(node, target=Access(name, index)),)
         if name not in self.items:
             shape = self.work.variables[name].shape
@@ -179,7 +167,7 @@ class Speller:
         def push_in(node: Expr) -> Expr:
             if isinstance(node, Access) and node.array in self.items:
                 return tuple_of(*(Access(item, node.index) for item in self.items[node.array]))
-            if not isinstance(node, Op) or not any(map(_is_tuple, node.args)):
+            if not isinstance(node, Op) or not any(is_op(arg, "tuple") for arg in node.args):
                 return node
             if node.name in ITEM_POSITIONS:
                 return node.args[0].children[ITEM_POSITIONS[node.name]]
@@ -216,8 +204,7 @@ class Speller:
         step = self._step(node, state, line)
         steps = None if under else self._as_scan(node, state, starts, step, outside, loops)
         if steps is None:
-            for iname, domain in reversed(list(zip(node.inames, node.domains, strict=True))):
-                step = (For(iname, domain, step, line),)
+            step = in_loops(node.inames, node.domains, step)
             first = [assign(item, start, line) for item, start in zip(state, starts, strict=True)]
             steps = (*first, *when(under, step, line))
         value = tuple_of(*state) if isinstance(node.op, Monoid) else state[0]
@@ -285,10 +272,6 @@ class Speller:
             stores.append(assign(new, item, line))
         step = source.rewritten(step, substitution({node.inames[0]: last}))
         return (*loads, *when([condition_of([last - low])], step, line), *stores)
-
-
-def _is_tuple(expr: Expr) -> bool:
-    return isinstance(expr, Op) and expr.name == "tuple"
 
 
 def _is_repeatable(expr: Expr) -> bool:

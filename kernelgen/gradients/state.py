@@ -8,12 +8,12 @@ from itertools import combinations_with_replacement
 
 from kernelgen.analysis.accesses import Site
 from kernelgen.analysis.polyhedra import feasible, unequal
-from kernelgen.check.pairs import conflicts, dependences
+from kernelgen.check.pairs import conflicts
 from kernelgen.check.placement import Placement
 from kernelgen.frontend.flatten import as_accumulation
 from kernelgen.gradients.blocks import with_each
-from kernelgen.gradients.recurrences import adds, keeps_iterations_apart, pattern_of
-from kernelgen.ir.affine import equal, variable
+from kernelgen.gradients.recurrences import adds, keeps_iterations_apart, may_precede, pattern_of
+from kernelgen.ir.affine import all_equal, variable
 from kernelgen.ir.expr import Access, array_renamer
 from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.nest import Nest
@@ -73,10 +73,7 @@ class State:
         """Whether the assignment may read the element that it writes by other subscripts."""
         write = self.write_of(node)
         return any(
-            feasible(
-                piece
-                + tuple(c for a, b in zip(s.index, write.index, strict=True) for c in equal(a, b))
-            )
+            feasible(piece + all_equal(zip(s.index, write.index, strict=True)))
             for s in self._sites_of[node.id]
             if s.access.array == write.access.array and s.access is not write.access
             for piece in s.instances
@@ -86,10 +83,7 @@ class State:
         """Whether `first` may touch an element before `second` touches it."""
         if first is second and first.reads:
             return True
-        pairs = conflicts(
-            self._placement, first, second, list(zip(first.key, second.key, strict=True))
-        )
-        return any(feasible(each.constraints) for each in dependences(pairs))
+        return may_precede(self._placement, first, second)
 
     def overwrites(self, write: Site, others: Iterable[Site]) -> bool:
         array = write.access.array

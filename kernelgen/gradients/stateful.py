@@ -3,10 +3,12 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from kernelgen.analysis.coverage import is_read_first
 from kernelgen.check.bounds import find_uninitialised
 from kernelgen.frontend.assembly import rebuilt
 from kernelgen.gradients import blocks
-from kernelgen.gradients.adjoints import Adjoints, find_useful
+from kernelgen.gradients.activity import find_useful, find_varied
+from kernelgen.gradients.adjoints import Adjoints
 from kernelgen.gradients.blocks import Workspace
 from kernelgen.gradients.checkpoints import PRECAUTION
 from kernelgen.gradients.derivatives import find_sources
@@ -14,9 +16,8 @@ from kernelgen.gradients.distribution import Distributor
 from kernelgen.gradients.gathers import Outside
 from kernelgen.gradients.inlining import inline_temporaries
 from kernelgen.gradients.signatures import dual
-from kernelgen.gradients.spelling import Speller, find_varied
+from kernelgen.gradients.spelling import Speller
 from kernelgen.gradients.state import State
-from kernelgen.gradients.steps import is_read_first
 from kernelgen.gradients.tapes import Taper
 from kernelgen.ir import source
 from kernelgen.ir.affine import without_rules
@@ -100,7 +101,7 @@ def _spelled_out(
 
 
 def _variables_of(work: Workspace, block: Block) -> list[Variable]:
-    used = blocks.read_in(block) | blocks.written_in(block)
+    used = source.variables_in(block)
     return [v for v in work.variables.values() if v.name in used or not isinstance(v, Temporary)]
 
 
@@ -115,7 +116,7 @@ def _taper(
     assigned = list(assignments(program))
     declared = {name: v.dtype for name, v in work.variables.items() if v.dtype}
     varied = find_varied(program, inputs, {**dtypes, **declared})
-    active = sorted(varied & find_useful(assigned, outputs))
+    active = sorted(varied & find_useful(program, outputs))
     names = {name: work.temporary(f"d_{name}", work.variables[name].shape) for name in active}
     writes = [state.write_of(n) for n in assigned if not varied.isdisjoint(find_sources(n.value))]
     parallel = set(_parallel_loops(state, program, 0))

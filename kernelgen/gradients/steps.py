@@ -9,16 +9,16 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from kernelgen.analysis.accesses import Site
-from kernelgen.analysis.coverage import find_unwritten
+from kernelgen.analysis.coverage import is_read_first
 from kernelgen.analysis.ranges import Span, in_terms_of, span
-from kernelgen.analysis.storage_types import may_end_in_product
+from kernelgen.analysis.storage_types import as_stored
 from kernelgen.check.placement import Placement
 from kernelgen.errors import TransformError
 from kernelgen.frontend.flatten import as_accumulation
 from kernelgen.gradients.recurrences import has_recurrence
 from kernelgen.ir.affine import Affine, affine, substitution, tidy, variable
 from kernelgen.ir.dtypes import WEAK, is_narrow
-from kernelgen.ir.expr import Access, Expr, Op, Var, rewriter
+from kernelgen.ir.expr import Access, Expr, Var, rewriter
 from kernelgen.ir.kernel import Kernel, Namer
 from kernelgen.ir.nest import Nest
 from kernelgen.ir.source import Line
@@ -102,11 +102,7 @@ class _Splitter:
         elif isinstance(declared, Control):
             self.inlined[name] = replace(statement, target=target)
         elif isinstance(declared, Temporary) and _is_cheap(statement, self.sites[name]):
-            value = statement.value
-            if may_end_in_product(value):
-                value = Op("stored", (value,))
-            if dtype := self._version_dtype(declared):
-                value = Op("cast", (value,), dtype)
+            value = as_stored(statement.value, self._version_dtype(declared))
             self.inlined[name] = replace(statement, target=target, value=value)
         else:
             self._add_version(declared, replace(statement, target=target))
@@ -182,12 +178,6 @@ def loop_span(knl: Kernel, writers: Sequence[Statement], iname: str) -> Span:
     if (stretch := span(uses, in_terms_of(knl.sizes), knl.sizes)) is None:
         raise NeedsState
     return stretch
-
-
-def is_read_first(knl: Kernel, sites: Sequence[Site]) -> bool:
-    """Whether what an argument holds before the call can matter."""
-    writes = [site for site in sites if site.writes]
-    return not writes or any(s.reads and find_unwritten(knl, s, writes) is not None for s in sites)
 
 
 def _is_cheap(writer: Statement, sites: Sequence[Site]) -> bool:

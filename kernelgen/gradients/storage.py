@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import reduce
 
 from kernelgen.analysis.products import as_copy
-from kernelgen.analysis.storage_types import may_end_in_product
+from kernelgen.analysis.storage_types import as_stored
 from kernelgen.analysis.types import Typer
 from kernelgen.gradients.definitions import Definition, element_of
 from kernelgen.gradients.gathers import axis_names
@@ -15,7 +15,6 @@ from kernelgen.ir.expr import (
     Access,
     Const,
     Expr,
-    Op,
     Reduce,
     access_rewriter,
     is_op,
@@ -97,8 +96,7 @@ def _inlined(
             and not definition.scatters
             and is_wanted(array.name, value)
         ):
-            value = Op("stored", (value,)) if may_end_in_product(value) else value
-            values[array.name] = Op("cast", (value,), array.dtype) if array.dtype else value
+            values[array.name] = as_stored(value, array.dtype)
         else:
             scatters = rewrite_statements(definition.scatters, rewrite)
             kept.append(replace(definition, value=value, scatters=scatters))

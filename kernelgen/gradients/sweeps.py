@@ -8,12 +8,12 @@ from typing import NamedTuple
 from kernelgen.analysis.types import Typer
 from kernelgen.errors import TransformError
 from kernelgen.frontend.assembly import rebuilt, unscheduled
-from kernelgen.gradients.assumed_floats import marked_arguments
+from kernelgen.gradients.activity import marked_arguments
 from kernelgen.gradients.blocks import read_in
 from kernelgen.gradients.dataflow import Dataflow
 from kernelgen.gradients.mixture_rule import MixtureRule, find_rule
 from kernelgen.gradients.saving import Saved, with_stores
-from kernelgen.gradients.signatures import certain_dtypes, derivative_names
+from kernelgen.gradients.signatures import certain_dtypes, derivative_names, find_inputs
 from kernelgen.gradients.stateful import through_state
 from kernelgen.gradients.steps import NeedsState, refusal
 from kernelgen.gradients.writing import with_unread_ends_apart, write_program
@@ -25,7 +25,7 @@ from kernelgen.ir.source import Block
 from kernelgen.ir.unfold import identity_update, with_rules_expanded
 from kernelgen.ir.variable import Derivative, OpenExtent, Size, Variable
 from kernelgen.lower.plan import verify
-from kernelgen.transforms.lookup import Names, find_variables
+from kernelgen.transforms.lookup import Names
 
 
 def grad(knl: Kernel, wrt: Names) -> Kernel:
@@ -39,9 +39,7 @@ def grad(knl: Kernel, wrt: Names) -> Kernel:
       for i in range(n + 1):
         d_x[i] = (d_y[i]*x[i + 1] if i < n else 0) + (d_y[i - 1]*x[i - 1] if i >= 1 else 0)
     """
-    inputs = [v.name for v in find_variables(knl, wrt, ("array", "value"), "argument")]
-    if not inputs:
-        raise TransformError("`wrt` must name at least one input.")
+    inputs = find_inputs(knl, wrt)
     names = derivative_names(knl, [*inputs, *knl.outputs])
     results, seeds = ({name: names[name] for name in some} for some in (inputs, knl.outputs))
     return reverse_mode(knl, results, seeds)

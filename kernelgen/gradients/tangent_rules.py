@@ -1,14 +1,13 @@
 """The chain rule within one expression, run forwards. None stands for a tangent of zero."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
-from itertools import repeat
 
 from kernelgen import limits
 from kernelgen.analysis.types import Typer
 from kernelgen.errors import LimitError
-from kernelgen.gradients.derivatives import NoDerivative, fill
+from kernelgen.gradients.derivatives import NoDerivative, differentiable_operands, fill
 from kernelgen.ir.dtypes import is_narrow, kind
 from kernelgen.ir.expr import (
     FALSE,
@@ -22,6 +21,7 @@ from kernelgen.ir.expr import (
     Op,
     Reduce,
     as_where,
+    is_op,
 )
 from kernelgen.ir.primitives import PRIMITIVES
 from kernelgen.ir.primitives.tuples import ITEM_POSITIONS, item_of, tuple_of
@@ -66,22 +66,12 @@ class Tangents:
         """The tangent of a number, if that has been asked for and is not zero."""
         return list(filter(None, [self._known.get((expr, None))]))
 
-    def varying_operands(self, expr: Expr) -> Iterator[Expr]:
+    def varying_operands(self, expr: Expr) -> Sequence[Expr]:
         """The children whose tangents have a part in that of `expr`."""
         if not expr.arrays or self._kind(expr) in ("b", "i", "u"):
-            return
-        if isinstance(expr, Reduce):
-            if isinstance(expr.op, Monoid) or expr.op in ("sum", "product", "min", "max"):
-                yield expr.body
-        elif isinstance(expr, Op) and expr.name in ("cast", "and", "or"):
-            if kind(expr.dtype or "float") in "fc":
-                yield from expr.args
-        elif isinstance(expr, Op) and expr.name == "where":
-            yield from expr.args[1:]
-        elif isinstance(expr, Op):
-            rules = self._rules(expr)
-            pairs = zip(expr.args, repeat("") if rules is None else rules, strict=False)
-            yield from (operand for operand, rule in pairs if rule != "0")
+            return ()
+        is_flat = is_op(expr, *_COMPLEX_RULES) and not self._rules(expr)
+        return () if is_flat else differentiable_operands(expr)
 
     def _kind(self, expr: Expr) -> str | None:
         return kind(self._typer(expr)) if expr.arrays <= self._typer.dtypes.keys() else None
@@ -96,7 +86,7 @@ class Tangents:
     def _derive(self, expr: Expr, item: int | None) -> Expr | None:
         if isinstance(expr, Access):
             return self._lookup(expr, item)
-        if not (operands := list(self.varying_operands(expr))):
+        if not (operands := self.varying_operands(expr)):
             return None
         if isinstance(expr, Reduce):
             return self._of_reduction(expr, item)
@@ -135,7 +125,7 @@ class Tangents:
             return None
         elif reduction.op == "sum":
             # Each of the two is then a matrix product again.
-            is_split = _is_op(term, "multiply") and _is_op(tangent, "add")
+            is_split = is_op(term, "multiply") and is_op(tangent, "add")
             return reduce(
                 _add, (over("sum", t) for t in (tangent.children if is_split else [tangent]))
             )
@@ -153,12 +143,8 @@ class Tangents:
         return item_of(over(dual, body), places[item])
 
 
-def _is_op(expr: Expr, name: str) -> bool:
-    return isinstance(expr, Op) and expr.name == name
-
-
 def _add(first: Expr, second: Expr) -> Expr:
-    if _is_op(second, "negative"):
+    if is_op(second, "negative"):
         return Op("subtract", (first, second.children[0]))
     return Op("add", (first, second))
 
@@ -230,6 +216,6 @@ def _dual_monoid(monoid: Monoid, varying: set[int]) -> tuple[Monoid, dict[int, i
 
 def _item_within(state: Expr, at: int) -> Expr:
     """An item, with no use of whole states, whose length is about to change."""
-    if isinstance(state, Op) and state.name == "where":
+    if is_op(state, "where"):
         return Op("where", (state.args[0], *(_item_within(arg, at) for arg in state.args[1:])))
     return item_of(state, at)

@@ -1,7 +1,7 @@
 """`jvp`: the program as it is, with an assignment to the tangent before each one to a value."""
 
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 from kernelgen import limits
@@ -10,21 +10,22 @@ from kernelgen.analysis.coverage import is_overwritten
 from kernelgen.analysis.storage_types import may_end_in_product
 from kernelgen.errors import LimitError, TransformError
 from kernelgen.frontend.assembly import rebuilt, unscheduled
-from kernelgen.gradients.assumed_floats import marked_arguments
+from kernelgen.gradients.activity import downstream, marked_arguments, upstream
+from kernelgen.gradients.blocks import always_evaluated, over_box
 from kernelgen.gradients.derivatives import NoDerivative
-from kernelgen.gradients.signatures import certain_dtypes, derivative_names
+from kernelgen.gradients.signatures import certain_dtypes, derivative_names, find_inputs
 from kernelgen.gradients.tangent_rules import ZERO, Tangents
 from kernelgen.ir import source
-from kernelgen.ir.affine import condition_of, variable, within, without_rules
+from kernelgen.ir.affine import without_rules
 from kernelgen.ir.dtypes import kind, strong, widened
-from kernelgen.ir.expr import Access, Const, Expr, Monoid, Op, Reduce, Var, lazy_children, walk
+from kernelgen.ir.expr import Access, Const, Expr, Monoid, Op, Reduce, Var, walk
 from kernelgen.ir.kernel import Kernel, Namer
 from kernelgen.ir.primitives.effects import is_fetch
 from kernelgen.ir.primitives.tuples import item_of, tuple_of
 from kernelgen.ir.unfold import with_rules_expanded
 from kernelgen.ir.variable import Derivative, UserTemporary, ValueArgument, Variable
 from kernelgen.lower.plan import verify
-from kernelgen.transforms.lookup import Names, find_variables
+from kernelgen.transforms.lookup import Names
 
 _LARGEST_REPEATED = 64
 
@@ -41,9 +42,7 @@ def jvp(knl: Kernel, wrt: Names) -> Kernel:
         d_y[i] = d_x[i]*x[i + 1] + d_x[i + 1]*x[i]
         y[i] = x[i]*x[i + 1]
     """
-    inputs = [v.name for v in find_variables(knl, wrt, ("array", "value"), "argument")]
-    if not inputs:
-        raise TransformError("`wrt` must name at least one input.")
+    inputs = find_inputs(knl, wrt)
     return forward_mode(knl, inputs, derivative_names(knl, [*inputs, *knl.outputs]))
 
 
@@ -81,10 +80,8 @@ def fill_with_zeros(array: Variable, namer: Namer) -> source.Node:
     element = Access(array.name, tuple(map(Var, inames)))
     zero = Const(0) if array.dtype else ZERO
     line = source.Line(0, f"{element} = {zero}")
-    node: source.Node = source.Assign(element, zero, line, namer.name(f"clear_{array.name}"))
-    for iname, extent in reversed(list(zip(inames, array.shape, strict=True))):
-        node = source.For(iname, condition_of(within(variable(iname), 0, extent)), (node,), line)
-    return node
+    clear = source.Assign(element, zero, line, namer.name(f"clear_{array.name}"))
+    return over_box(inames, array.shape, (clear,))[0]
 
 
 def _declare_tangent(value: Variable, name: str, dtype: str | None) -> Variable:
@@ -105,18 +102,16 @@ class _Writer:
         arguments: Mapping[str, Variable],
         inputs: Collection[str],
     ) -> None:
-        assignments = [node for node in source.nodes(body) if isinstance(node, source.Assign)]
+        assignments = list(source.assignments(body))
         self._namer, self._ids = namer, Namer(node.id for node in assignments)
         self._inputs, self._rules = inputs, Tangents(self._tangent_of_read, dtypes)
         self._tuple_lengths: dict[str, int] = {}
-        sources, users = defaultdict(set), defaultdict(set)
+        flows = set[tuple[str, str]]()
         for node in assignments:
             self._tuple_lengths[node.target.array] = self._tuple_length(node.value)
             if kind(dtypes.get(node.target.array, "float")) not in "biu":
-                for name in self._varying_reads(node.value):
-                    sources[node.target.array].add(name)
-                    users[name].add(node.target.array)
-        varying = _reachable(inputs, users) & _reachable(arguments, sources)
+                flows |= {(name, node.target.array) for name in self._varying_reads(node.value)}
+        varying = downstream(flows, inputs) & upstream(flows, arguments)
         for node in assignments:
             if is_fetch(node.value) and self._varying_reads(node.value) & varying:
                 cause = "jvp cannot differentiate the old value of an atomic update."
@@ -197,8 +192,8 @@ class _Writer:
     def _store_shared_parts(self, *values: Expr) -> tuple[list[tuple[Access, Expr]], list[Expr]]:
         """Temporaries for reductions and for long parts that recur, and `values` with these."""
         uses = Counter([*values, *(child for node in walk(*values) for child in node.children)])
-        certain = _always_evaluated(values)
-        certain.update(*(_always_evaluated(self._rules.derived(node)) for node in list(certain)))
+        certain = always_evaluated(values)
+        certain.update(*(always_evaluated(self._rules.derived(node)) for node in list(certain)))
         stored: list[tuple[Access, Expr]] = []
         done: dict[Expr, Expr] = {}
 
@@ -216,23 +211,3 @@ class _Writer:
             return done[old]
 
         return stored, list(map(visit, values))
-
-
-def _always_evaluated(values: Iterable[Expr]) -> set[Expr]:
-    """The nodes that are neither in a branch nor in a reduction's loop."""
-    found, pending = set(), list(values)
-    while pending:
-        if (node := pending.pop()) not in found:
-            found.add(node)
-            if not isinstance(node, Reduce):
-                pending += (child for child, under in lazy_children(node) if not under)
-    return found
-
-
-def _reachable(starts: Iterable[str], edges: Mapping[str, set[str]]) -> set[str]:
-    found, pending = set(), list(starts)
-    while pending:
-        if (name := pending.pop()) not in found:
-            found.add(name)
-            pending += edges.get(name, ())
-    return found

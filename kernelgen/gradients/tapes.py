@@ -212,16 +212,13 @@ def _name_of(loop: For | While) -> str:
 
 
 def _before_first_use(block: Block, name: str, start: Block) -> Block:
-    users = [at for at, node in enumerate(block) if name in read_in((node,)) | written_in((node,))]
+    users = [at for at, node in enumerate(block) if name in source.variables_in((node,))]
     if not users:
         return block
     first = block[at := users[0]]
     if len(users) == 1 and isinstance(first, If) and not first.otherwise:
-        return (
-            *block[:at],
-            replace(first, body=_before_first_use(first.body, name, start)),
-            *block[at + 1 :],
-        )
+        first = replace(first, body=_before_first_use(first.body, name, start))
+        return (*block[:at], first, *block[at + 1 :])
     return (*block[:at], *start, *block[at:])
 
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count, groupby
 
-from kernelgen.gradients.blocks import largest_replacer, over_box, with_each
+from kernelgen.gradients.blocks import in_loops, largest_replacer, over_box, with_each
 from kernelgen.gradients.definitions import Definition, element_of
 from kernelgen.gradients.gathers import axis_names, loop_domains
 from kernelgen.ir import source
@@ -142,9 +142,7 @@ class _Writer:
         if tests:
             block = (source.If(self._rename(all_of(tests), names), block, (), assign.line),)
         domains = loop_domains(scatter.inames, scatter.domain)
-        for iname, domain in reversed(list(zip(names.values(), domains, strict=True))):
-            block = (source.For(iname, self._rename(domain, names), block, assign.line),)
-        return block
+        return in_loops([*names.values()], (self._rename(d, names) for d in domains), block)
 
     def _name_loops(
         self, loops: Sequence[str], wishes: Sequence[str], outer: Mapping[str, str]

@@ -6,7 +6,7 @@ from typing import Any
 
 from kernelgen.analysis.accesses import sites_by_array
 from kernelgen.analysis.arguments import normalise_names, result_maker
-from kernelgen.analysis.coverage import find_unwritten
+from kernelgen.analysis.coverage import is_read_first
 from kernelgen.errors import ArgumentError
 from kernelgen.frontend.assembly import unscheduled
 from kernelgen.ir.kernel import Kernel
@@ -27,15 +27,10 @@ class KernelFunction(ABC):
         self.__name__ = self.__qualname__ = knl.name
         plain = with_rules_expanded(unscheduled(knl))
         sites = sites_by_array(plain.statements)
-
-        def is_read_first(name: str) -> bool:
-            writes = [site for site in sites[name] if site.writes]
-            reads = (site for site in sites[name] if site.reads)
-            return any(find_unwritten(plain, read, writes) is not None for read in reads)
-
+        updated = [name for name in knl.outputs if is_read_first(plain, sites[name])]
         inputs = [a.name for a in knl.args if not isinstance(a, Size) and a.name not in knl.written]
         sizes = [a.name for a in knl.args if isinstance(a, Size) and not isinstance(a, OpenExtent)]
-        self._parameters = (*inputs, *filter(is_read_first, knl.outputs), *sizes)
+        self._parameters = (*inputs, *updated, *sizes)
         self._keywords = frozenset({*self._parameters, *knl.outputs})
         self._required = tuple(name for name in inputs if sites[name])
         self._arrays = frozenset(arg.name for arg in knl.args if isinstance(arg, ArrayArgument))

@@ -136,7 +136,7 @@ class _Splitter:
         return split
 
     def _stage(self, nest: source.Node, reduction: Reduce | None = None) -> Stage:
-        used = frozenset().union(*(expr.arrays for expr in source.expressions_in((nest,))))
+        used = source.variables_in((nest,))
         declared = (v for v in self.variables.values() if v.name in used or isinstance(v, Size))
         return Stage(rebuilt(self.knl.name, (nest,), declared, self.knl.assumptions), reduction)
 

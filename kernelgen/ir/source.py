@@ -152,6 +152,11 @@ def expressions_in(block: Block) -> Iterator[Expr]:
     return (expr for node in nodes(block) for expr in expressions(node))
 
 
+def variables_in(block: Block) -> frozenset[str]:
+    """Those that it reads or writes."""
+    return frozenset().union(*(expr.arrays for expr in expressions_in(block)))
+
+
 def with_expressions(node: Node, rewrite: Rewriter) -> Node:
     """The node with its own expressions rewritten, but not those of its body."""
     if isinstance(node, Assign):
