@@ -63,7 +63,7 @@ def unscheduled(knl: Kernel) -> Kernel:
 
 @lru_cache(maxsize=16)
 def _plain_kernel(name: str, program: Source) -> Kernel:
-    used = frozenset().union(*(expr.arrays for expr in source.expressions_in(program.body)))
+    used = source.variables_in(program.body)
     temporaries = (
         UserTemporary(t.name, t.dtype, t.shape) for t in program.temporaries if t.name in used
     )

@@ -450,15 +450,20 @@ def _literal(value: complex) -> Const:
     return Const(value)
 
 
+def refuse_huge_integer(operation: str, left: object, right: object) -> None:
+    """For a power or a shift, which Python would take too long to compute."""
+    if operation in ("power", "left_shift") and isinstance(left, int) and isinstance(right, int):
+        if right > limits.LITERAL_BITS and abs(left) > (operation == "power"):
+            raise LimitError(f"an integer literal has more than {limits.LITERAL_BITS} bits.")
+
+
 def _fold_literals(op: ast.AST, *args: Expr) -> Expr:
     """The operation; Python itself does it if all the operands are literals."""
     name, function = OPERATORS_BY_NODE[type(op)]
     values = [arg.value for arg in args if isinstance(arg, Const) and type(arg.value) is not bool]
     if len(values) < len(args):
         return Op(name, args)
-    if name in ("power", "left_shift") and all(type(value) is int for value in values):
-        if values[1].real > limits.LITERAL_BITS and abs(values[0]) > (name == "power"):
-            raise LimitError(f"an integer literal has more than {limits.LITERAL_BITS} bits.")
+    refuse_huge_integer(name, values[0], values[-1])
     if name == "bitwise_xor" and values[0] in (2, 10):
         raise ParseError(
             f"{Op(name, args)} could be a power, or an exclusive or. Write ** for a power, and "

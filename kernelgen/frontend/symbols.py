@@ -115,6 +115,6 @@ def _sizes_as_indices(sizes: Collection[str]) -> Rewriter:
 
 def with_sizes(block: source.Block, sizes: Collection[str]) -> source.Block:
     """`block`, in which these scalars have become sizes."""
-    if all(expr.arrays.isdisjoint(sizes) for expr in source.expressions_in(block)):
+    if source.variables_in(block).isdisjoint(sizes):
         return block
     return source.rewritten(block, _sizes_as_indices(sizes))

@@ -27,6 +27,9 @@ from kernelgen.ir.expr import Access, Const, Expr, Op, Reduce, Rewriter, all_of,
 ExtentOf = Callable[[str, int], Affine]
 WHOLE_AXIS = Op(SLICE, (OMITTED,) * 3)
 
+FAR_OUTSIDE = Const(-(1 << 40))
+"""A subscript of a view that is outside the array behind it too, so that its guard fails."""
+
 
 def _axis(position: int) -> Affine:
     return variable(f"%view{position}")
@@ -85,12 +88,13 @@ class View:
         return feasible(system)
 
 
+def is_inside(subscript: Expr, extent: Affine) -> Expr:
+    return all_of([Op("less_equal", (Const(0), subscript)), Op("less", (subscript, extent.expr))])
+
+
 def _confine_subscript(subscript: Expr, extent: Affine) -> Expr:
     """A subscript that leaves the view must not land elsewhere in the array."""
-    inside = all_of(
-        [Op("greater_equal", (subscript, Const(0))), Op("less", (subscript, extent.expr))]
-    )
-    return Op("where", (inside, Op("cast", (subscript,), "int"), Const(-(1 << 40))))
+    return Op("where", (is_inside(subscript, extent), Op("cast", (subscript,), "int"), FAR_OUTSIDE))
 
 
 def is_view(expr: Expr) -> bool:

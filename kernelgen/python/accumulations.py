@@ -3,14 +3,25 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
 from math import inf
 from typing import NamedTuple
 
 from kernelgen.ir import source
 from kernelgen.ir.affine import affine, split_convex, within
 from kernelgen.ir.dtypes import WEAK, kind, strong, widened
-from kernelgen.ir.expr import TRUE, Access, Const, Expr, Op, Reduce, all_of, negate, replacer, walk
+from kernelgen.ir.expr import (
+    TRUE,
+    Access,
+    Const,
+    Expr,
+    Op,
+    Reduce,
+    all_of,
+    fold,
+    negate,
+    replacer,
+    walk,
+)
 from kernelgen.ir.primitives.effects import has_effect
 from kernelgen.ir.reducers import REDUCER_OF_UPDATE
 from kernelgen.python.arrays import may_meet
@@ -51,11 +62,8 @@ def as_accumulation(emitter: Emitter, node: source.Node) -> Accumulation | None:
         return None
     kinds = {emitter.kind_of(target), emitter.kind_of(value)}
     is_arithmetic_on_bools = "b" in kinds and not update.startswith("logical")
-    if (
-        len(kinds - {None}) > 1
-        or is_arithmetic_on_bools
-        or _narrows(emitter, target, value, update)
-    ):
+    has_one_kind = len(kinds - {None}) <= 1
+    if not has_one_kind or is_arithmetic_on_bools or _narrows(emitter, target, value, update):
         return None
     return Accumulation(node, update, term)
 
@@ -144,11 +152,8 @@ class _Collector:
         return True
 
     def _accumulation(self, node: source.Node) -> Accumulation | None:
-        (node,) = source.rewritten((node,), self._with_same_targets)
+        (node,) = source.rewritten((node,), lambda e: e if e in self.values else self.inlined(e))
         return as_accumulation(self.emitter, node)
-
-    def _with_same_targets(self, expr: Expr) -> Expr:
-        return expr if expr in self.values else self.inlined(expr)
 
     def _define(self, node: source.Assign, condition: Expr) -> bool:
         value = self.inlined(node.value)
@@ -225,7 +230,7 @@ def _reduction(emitter: Emitter, loop: source.For, group: Sequence[Accumulation]
         term if each.condition is TRUE else Op("where", (each.condition, term, identity))
         for each, term in zip(group, terms, strict=True)
     ]
-    term = reduce(lambda left, right: Op(update, (left, right)), terms)
+    term = fold(update, terms)
     total: Expr = Reduce(reducer.name, (loop.iname,), (domain,), term)
     if isinstance(term, Reduce) and term.op == reducer.name:
         total = Reduce(term.op, (loop.iname, *term.inames), (domain, *term.domains), term.body)
@@ -257,14 +262,11 @@ def _unordered(
         is_typed = None not in (emitter.type_of(target), emitter.type_of(each.term))
         if (is_scatter or iname not in target.names) and (is_typed or each.update == "add"):
             return replace(each.node, value=Op(each.update, (target, each.term)), atomic=True)
-    if isinstance(node, source.Assign):
-        return node
     if isinstance(node, source.For):
         accumulated, iname = accumulated | _only_accumulated(emitter, node), node.iname
-    elif isinstance(node, source.If):
-        otherwise = tuple(_unordered(emitter, n, accumulated, iname) for n in node.otherwise)
-        node = replace(node, otherwise=otherwise)
-    return replace(node, body=tuple(_unordered(emitter, n, accumulated, iname) for n in node.body))
+    return source.with_bodies(
+        node, lambda body, _: tuple(_unordered(emitter, n, accumulated, iname) for n in body)
+    )
 
 
 def _only_accumulated(emitter: Emitter, loop: source.For) -> frozenset[str]:

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 from kernelgen.errors import ParseError
+from kernelgen.frontend.syntax import items_of
 from kernelgen.ir.dtypes import DTYPES, dtype_name
 from kernelgen.ir.kernel import Kernel
 from kernelgen.python.definitions import FunctionNode, definition_of, python_function
 from kernelgen.python.reading import Parameter, read
-from kernelgen.python.statements import Raised
 
 _ARRAY = re.compile(r"\s*(?:\w+\.)?(\w*)\s*\[(.*)\]\s*")
 _PYTHONS = {"int": "int", "float": "float", "complex": "complex", "bool": "boolean"}
@@ -45,12 +45,9 @@ def kernel(function: Callable[..., Any] | str) -> Kernel:
             arguments[name] = parameter.default
     try:
         return read(plain, arguments, None).kernel
-    except Raised as raised:
-        raise raised.args[0] from None
     except ParseError as error:
-        if scalars := [
-            n for n, p in arguments.items() if isinstance(p, Parameter) and p.rank is None
-        ]:
+        passed = (each for each in arguments.values() if isinstance(each, Parameter))
+        if scalars := [each.name for each in passed if each.rank is None]:
             error.add_note(
                 f"Taken for numbers: {', '.join(scalars)}. If one is an array, annotate it, as in "
                 f'{scalars[0]}: "float32[:, :]", or use kg.jit, which sees the arguments.'
@@ -79,10 +76,8 @@ def _ranks_in(function: FunctionNode) -> dict[str, int]:
         if isinstance(node, ast.Name):
             ranks[node.id] = max(rank, ranks.get(node.id, 0))
         elif isinstance(node, ast.Subscript):
-            items = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
-            axes = [
-                i for i in items if not (isinstance(i, ast.Constant) and i.value in (None, ...))
-            ]
+            items = items_of(node.slice)
+            axes = [item for item in items if ast.unparse(item) not in ("None", "...")]
             kept = sum(isinstance(item, ast.Slice) for item in items) + len(items) - len(axes)
             needs(node.value, len(axes) + max(rank - kept, 0))
 

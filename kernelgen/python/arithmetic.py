@@ -27,7 +27,12 @@ class OpenDType:
 def operate(emitter: Emitter, name: str, *operands: Any) -> Any:
     if name == "power" and not any(isinstance(operand, Array) for operand in operands):
         return _power(emitter, *map(as_expr, operands))
-    result = elementwise(emitter, lambda *args: Op(name, args), *operands)
+    return applied(emitter, lambda *args: Op(name, args), *operands)
+
+
+def applied(emitter: Emitter, function: Callable[..., Expr], *operands: Any) -> Any:
+    """`elementwise`, which also refuses operands of the wrong types at once."""
+    result = elementwise(emitter, function, *operands)
     emitter.type_of(result)
     return result
 
@@ -95,12 +100,15 @@ def dtype_from(given: Any) -> str | None:
     return dtype_name(given, "an array")
 
 
+def known_dtype(given: Any) -> str:
+    if (name := dtype_from(given)) is None:
+        raise ParseError("this dtype is left to the call. Name one, or annotate the argument.")
+    return name
+
+
 @implements(np.astype, method="astype")
 def astype(emitter: Emitter, value: Any, dtype: Any, copy: bool = True) -> Any:
-    if (name := dtype_from(dtype)) is None:
-        raise ParseError(
-            "this dtype is left to the call. Annotate the argument that it comes from."
-        )
+    name = known_dtype(dtype)
     if not copy and isinstance(value, Array) and emitter.type_of(value) == name:
         return value
     return elementwise(emitter, lambda arg: Op("cast", (arg,), name), value)
@@ -191,9 +199,8 @@ def _register() -> None:
     }
     for module, handler_for in modules.items():
         # math.remainder is IEEE's, and np.min and np.max are reductions.
-        for name in (
-            FUNCTIONS.keys() - {"min", "max"} - ({"remainder"} if module is math else set())
-        ):
+        others = {"min", "max", "remainder"} if module is math else {"min", "max"}
+        for name in FUNCTIONS.keys() - others:
             if hasattr(module, name):
                 HANDLERS.setdefault(getattr(module, name), handler_for(name))
     METHODS.update(dict.fromkeys(("conj", "conjugate"), HANDLERS[np.conjugate]))

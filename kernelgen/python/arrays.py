@@ -10,10 +10,11 @@ import numpy as np
 
 from kernelgen.analysis.polyhedra import feasible
 from kernelgen.errors import ParseError
-from kernelgen.ir.affine import Affine, affine, constant, equal, greatest, tidy, within
+from kernelgen.ir.affine import Affine, affine, constant, equal, greatest, tidy, within_shape
 from kernelgen.ir.dtypes import WEAK, strong
-from kernelgen.ir.expr import Access, Const, Expr, Op, Reduce, Var, walk
+from kernelgen.ir.expr import TRUE, Access, Const, Expr, Op, Reduce, Var, walk
 from kernelgen.python.emitter import Emitter, NeedsExpansion, StoreInConstant
+from kernelgen.python.registry import implements
 from kernelgen.python.values import (
     Array,
     Index,
@@ -86,7 +87,7 @@ def packed(emitter: Emitter, array: Array) -> Array:
     axes, dtype = array.mask.axes, emitter.type_of(array)
     before, after = array.shape[: axes.start], array.shape[axes.stop :]
     most = reduce(Affine.__mul__, array.shape[axes.start : axes.stop])
-    result = emitter.allocate(emitter.target_name, (*before, most, *after), dtype and strong(dtype))
+    result = emitter.allocate((*before, most, *after), dtype)
     count = emitter.scalar("count")
     with _selected_elements(emitter, array.mask, count) as (index, packed_index):
         emitter.store(result.element(packed_index), array.element(index))
@@ -175,7 +176,7 @@ def _is_one(emitter: Emitter, extent: Affine) -> bool:
 
 def _mismatch(emitter: Emitter, shapes: Sequence[Shape]) -> ParseError:
     def shown(extent: Affine) -> object:
-        value = None if extent.reads_data else emitter.sizes.fixed(extent.expr)
+        value = emitter.sizes.fixed(extent)
         return extent if value is None else value
 
     listed = " and ".join(str(tuple(map(shown, shape))) for shape in shapes)
@@ -248,9 +249,8 @@ def _have_one_mask(first: Array, second: Array) -> bool:
 
 
 def copied(emitter: Emitter, array: Array, stem: str) -> Array:
-    dtype = emitter.type_of(array)
     mask = array.mask and _copied_mask(emitter, array.mask)
-    copy = replace(emitter.allocate(stem, array.shape, dtype and strong(dtype)), mask=mask)
+    copy = replace(emitter.allocate(array.shape, emitter.type_of(array), stem), mask=mask)
     _store_elements(emitter, copy, array)
     return copy
 
@@ -263,12 +263,9 @@ def _copied_mask(emitter: Emitter, mask: Mask) -> Mask:
 
 
 def _store_elements(emitter: Emitter, target: Array, value: Array) -> None:
-    with emitter.loops(target.shape) as index:
-        if target.mask:
-            with emitter.when(target.mask.element(index)):
-                emitter.store(target.element(index), value.element(index))
-        else:
-            emitter.store(target.element(index), value.element(index))
+    mask = target.mask
+    with emitter.loops(target.shape) as index, emitter.when(mask.element(index) if mask else TRUE):
+        emitter.store(target.element(index), value.element(index))
 
 
 def assign(emitter: Emitter, target: Array, value: Any) -> None:
@@ -306,15 +303,15 @@ def _assign_packed(emitter: Emitter, target: Array, value: Array) -> None:
 def _fitted(emitter: Emitter, value: Array, target: Array) -> Array:
     _common_mask(emitter, [target, value])
     while value.ndim > target.ndim and emitter.sizes.are_equal(value.shape[0], ONE):
-        value = Array(value.shape[1:], _first_row(value))
+        value = row_of(value, Const(0))
     shape = common_shape(emitter, [target.shape, value.shape])
     if len(shape) > target.ndim or shape != target.shape:
         raise _mismatch(emitter, [target.shape, value.shape])
     return broadcast(emitter, value, shape)
 
 
-def _first_row(array: Array) -> Callable[[Index], Expr]:
-    return lambda index: array.element((Const(0), *index))
+def row_of(array: Array, position: Expr) -> Array:
+    return Array(array.shape[1:], lambda index: array.element((position, *index)), array.buffer)
 
 
 def _is_overwritten_early(emitter: Emitter, target: Array, value: Array) -> bool:
@@ -326,12 +323,7 @@ def _is_overwritten_early(emitter: Emitter, target: Array, value: Array) -> bool
     # Subscripts from an array may name one element twice.
     is_one_to_one = not any(part.arrays and part.names for part in written.index)
     others = tuple(Var(f"{var}'") for var in sample_index(target.ndim))
-    ranges = [
-        constraint
-        for index in (sample_index(target.ndim), others)
-        for var, extent in zip(index, target.shape, strict=True)
-        for constraint in within(affine(var), 0, extent)
-    ]
+    ranges = within_shape(map(affine, sample_index(target.ndim) + others), target.shape * 2)
     elsewhere = target.element(others)
     assert isinstance(elsewhere, Access)
     return any(
@@ -346,3 +338,25 @@ def may_meet(emitter: Emitter, first: Access, second: Access, ranges: Sequence[A
     pairs = zip(first.index, second.index, strict=True)
     same = (c for a, b in pairs if a.is_index and b.is_index for c in equal(affine(a), affine(b)))
     return feasible((*emitter.sizes.known, *ranges, *same))
+
+
+@implements(range)
+def make_range(emitter: Emitter, *ends: Any) -> Steps:
+    if not 1 <= len(ends) <= 3:
+        raise ParseError("range takes a stop, or a start, a stop and perhaps a step.")
+    given = {1: (0, *ends, 1), 2: (*ends, 1), 3: ends}[len(ends)]
+    start, stop, step = (emitter.integer(end, "an argument of range") for end in given)
+    if step == Affine(const=1):
+        return Steps(start, stop, lambda position: position)
+    if step == Affine():
+        raise ParseError("the step of a range cannot be zero.")
+    if not step.terms:
+        span = stop - start if step.const > 0 else start - stop
+        count = (span + abs(step.const) - 1) // abs(step.const)
+    else:
+        if not (emitter.sizes.ensure(step - 1) or emitter.sizes.ensure(-step - 1)):
+            emitter.require(Op("not_equal", (step.expr, Const(0))))
+        count = -emitter.integer(Op("floor_divide", ((start - stop).expr, step.expr)), "a count")
+    if count.reads_data:
+        count = emitter.integer(count.expr, "a count")
+    return Steps(Affine(), count, lambda position: (start + step * affine(position)).expr)

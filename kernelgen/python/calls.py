@@ -1,12 +1,14 @@
 """The arguments of a call to a `jit` function, taken apart."""
 
 from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from kernelgen.errors import ArgumentError
 from kernelgen.ir.dtypes import dtype_name, weak_type
+from kernelgen.ir.kernel import Namer
 from kernelgen.python.outside import dtype_of, is_array
 from kernelgen.python.reading import Parameter, is_passed_as_int
 from kernelgen.python.sizes import roughly
@@ -40,7 +42,7 @@ class Call:
         """What the kernel takes."""
         self.extents: dict[str, int] = {}
         self.integers: dict[str, int] = {}
-        self._taken = set(arguments)
+        self._namer = Namer(arguments)
         self._parameters = {name: self._parameter(name, value) for name, value in arguments.items()}
 
     @property
@@ -58,8 +60,8 @@ class Call:
 
     def _parameter(self, name: str, value: Any) -> Any:
         if isinstance(value, tuple):
-            parts = [self._parameter(self._name(f"{name}_{at}"), v) for at, v in enumerate(value)]
-            return like_tuple(value, parts)
+            names = (self._namer.name(f"{name}_{at}") for at in range(len(value)))
+            return like_tuple(value, list(map(self._parameter, names, value)))
         if isinstance(value, list):
             raise ArgumentError(f"'{name}' is a list. Pass np.array({name}), or a tuple.")
         if is_array(value) or is_lazy(value):
@@ -81,30 +83,18 @@ class Call:
             if dtype_of_symbol == "int":
                 self.integers[name] = value
         else:
-            return _Constant(value)
+            is_plain = isinstance(value, bool | np.bool_ | str | np.dtype)
+            return _Constant((type(value), value) if is_plain else id(value), value)
         self.passed[name] = value
         return parameter
 
-    def _name(self, stem: str) -> str:
-        while stem in self._taken:
-            stem += "_"
-        self._taken.add(stem)
-        return stem
 
-
+@dataclass(frozen=True)
 class _Constant:
     """An argument that is part of the kernel: None, a bool, a dtype, a function or any object."""
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
-        is_plain = isinstance(value, bool | np.bool_ | str | np.dtype)
-        self._key = (type(value), value) if is_plain else id(value)
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Constant) and self._key == other._key
+    key: Hashable
+    value: Any = field(compare=False)
 
 
 def _unwrapped(parameter: Any) -> Any:

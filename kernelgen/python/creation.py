@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from kernelgen.errors import ParseError
-from kernelgen.ir.affine import Affine, affine
+from kernelgen.ir.affine import constant
 from kernelgen.ir.dtypes import numpy_dtype, promoted
 from kernelgen.ir.expr import Const, Expr, Op
 from kernelgen.python.arithmetic import OpenDType, astype, dtype_from, operate
-from kernelgen.python.arrays import as_array, assign, copied, length_of, whole_array
+from kernelgen.python.arrays import as_array, assign, copied, make_range, whole_array
 from kernelgen.python.emitter import Emitter
 from kernelgen.python.indexing import fixed_integer, subscripted
 from kernelgen.python.registry import HANDLERS, implements
@@ -21,6 +21,7 @@ from kernelgen.python.values import (
     Index,
     Shape,
     as_expr,
+    as_tuple,
     is_scalar,
     is_static,
     subscripts_in,
@@ -28,14 +29,9 @@ from kernelgen.python.values import (
 
 
 def shape_from(emitter: Emitter, given: Any) -> Shape:
-    shape = tuple(
-        emitter.integer(n, "an extent") for n in (given if isinstance(given, tuple) else (given,))
-    )
+    shape = tuple(emitter.integer(extent, "an extent") for extent in as_tuple(given))
     for extent in shape:
-        if not emitter.sizes.ensure(extent):
-            if not extent.reads_data and extent.names <= emitter.sizes.names:
-                raise ParseError(f"the extent {extent} is negative.")
-            emitter.require(Op("less_equal", (Const(0), extent.expr)))
+        emitter.require_at_least(extent, 0, f"the extent {extent} is negative.")
     return shape
 
 
@@ -52,16 +48,10 @@ def _in_layout(emitter: Emitter, array: Array, order: str) -> Array:
 
 
 def _filled(fill: Any, emitter: Emitter, shape: Any, dtype: Any = None, order: str = "C") -> Array:
-    array = _in_layout(
-        emitter,
-        emitter.allocate(
-            emitter.target_name, shape_from(emitter, shape), dtype_from(dtype or float)
-        ),
-        order,
-    )
+    array = emitter.allocate(shape_from(emitter, shape), dtype_from(dtype or float))
     if fill is not None:
         assign(emitter, array, fill)
-    return array
+    return _in_layout(emitter, array, order)
 
 
 def _filled_like(
@@ -79,9 +69,8 @@ for _name, _fill in {"empty": None, "zeros": 0, "ones": 1}.items():
 
 @implements(np.full)
 def _full(emitter: Emitter, shape: Any, fill_value: Any, dtype: Any = None) -> Array:
-    return _filled(
-        fill_value, emitter, shape, dtype or dtype_attribute(emitter, as_array(emitter, fill_value))
-    )
+    dtype = dtype or dtype_attribute(emitter, as_array(emitter, fill_value))
+    return _filled(fill_value, emitter, shape, dtype)
 
 
 @implements(np.full_like)
@@ -129,10 +118,6 @@ def _fill_with(emitter: Emitter, dst: Array, src: Any) -> None:
     assign(emitter, dst, src)
 
 
-def _counting(length: Affine, dtype: str) -> Array:
-    return Array((length,), lambda index: Op("cast", index, dtype))
-
-
 @implements(np.arange)
 def _arange(emitter: Emitter, *ends: Any, dtype: Any = None) -> Any:
     if not 1 <= len(ends) <= 3:
@@ -145,16 +130,11 @@ def _arange(emitter: Emitter, *ends: Any, dtype: Any = None) -> Any:
             )
         table = np.arange(*ends)
         gap = float(table[1] - table[0]) if len(table) > 1 else 0.0
-        steps = operate(emitter, "multiply", _counting(Affine(const=len(table)), "float64"), gap)
-        values = operate(emitter, "add", steps, float(start))
+        counting = Array((constant(len(table)),), lambda index: Op("cast", index, "float64"))
+        values = operate(emitter, "add", operate(emitter, "multiply", counting, gap), float(start))
     else:
-        first, stride = emitter.integer(start, "a start"), fixed_integer(emitter, step, "a step")
-        span = (emitter.integer(stop, "a stop") - first) * (1 if stride > 0 else -1)
-        length = (span + abs(stride) - 1) // abs(stride)
-        values = Array(
-            (length_of(emitter, length),),
-            lambda index: Op("cast", ((first + affine(index[0]) * stride).expr,), "int64"),
-        )
+        steps = make_range(emitter, start, stop, fixed_integer(emitter, step, "a step"))
+        values = astype(emitter, as_array(emitter, steps), int, copy=False)
     return values if dtype is None else astype(emitter, values, dtype)
 
 
@@ -179,12 +159,12 @@ def _linspace(
 @implements(np.eye)
 def _eye(emitter: Emitter, N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Array:
     shape, offset = shape_from(emitter, (N, N if M is None else M)), emitter.integer(k, "k").expr
-    return Array(
-        shape,
-        lambda index: Op(
-            "cast", (Op("equal", (Op("add", (index[0], offset)), index[1])),), dtype_from(dtype)
-        ),
-    )
+
+    def element(index: Index) -> Expr:
+        is_diagonal = Op("equal", (Op("add", (index[0], offset)), index[1]))
+        return Op("cast", (is_diagonal,), dtype_from(dtype))
+
+    return Array(shape, element)
 
 
 def _triangle(comparison: str, emitter: Emitter, m: Any, k: Any = 0) -> Array:
@@ -227,10 +207,9 @@ def grid(emitter: Emitter, key: Any, is_open: bool) -> Any:
         return lines[0]
     if not is_open:
         return as_array(emitter, _meshgrid(emitter, *lines, indexing="ij"))
+    trailing = (None,) * len(lines)
     return tuple(
-        subscripted(
-            emitter, line, tuple(slice(None) if at == axis else None for at in range(len(lines)))
-        )
+        subscripted(emitter, line, (*trailing[:axis], slice(None), *trailing[axis + 1 :]))
         for axis, line in enumerate(lines)
     )
 

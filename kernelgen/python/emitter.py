@@ -10,7 +10,7 @@ from kernelgen.errors import ParseError
 from kernelgen.frontend.builder import Builder, between
 from kernelgen.ir import source
 from kernelgen.ir.affine import Affine, affine, greatest, tidy
-from kernelgen.ir.dtypes import kind, promoted
+from kernelgen.ir.dtypes import kind, promoted, strong
 from kernelgen.ir.expr import (
     COMPARISONS,
     FALSE,
@@ -168,7 +168,13 @@ class Emitter:
         self.declare(UserTemporary(name))
         return Access(name)
 
-    def allocate(self, stem: str, shape: Shape, dtype: str | None) -> Array:
+    def stored(self, stem: str, value: Expr) -> Access:
+        """A new temporary that holds `value`."""
+        self.store(temporary := self.scalar(stem), value)
+        return temporary
+
+    def allocate(self, shape: Shape, dtype: str | None, stem: str = "") -> Array:
+        stem, dtype = stem or self.target_name, dtype and strong(dtype)
         name = self.names.name(stem.lstrip("%"))
         self.declare(UserTemporary(name, dtype, tuple(map(self._capacity, shape))))
         self.arrays.add(name)
@@ -182,7 +188,7 @@ class Emitter:
 
     def _capacity(self, extent: Affine) -> Affine:
         """The most that an extent can be, in terms of the sizes."""
-        if extent.names <= self.sizes.names and not extent.reads_data:
+        if self.sizes.determine(extent):
             return extent
         limits = self.sizes.greatest_values(extent)
         if not limits and extent.expr in self.capacities:
@@ -236,8 +242,7 @@ class Emitter:
                 return expr
         elif expr.size <= _LARGEST_INDEX and self._could_be_index(expr):
             return tidy(expr)
-        self.store(temporary := self.scalar(stem), expr)
-        return temporary
+        return self.stored(stem, expr)
 
     def _could_be_index(self, expr: Expr) -> bool:
         """Whether it is cheap arithmetic on what never changes, which subscripts should see."""
@@ -284,9 +289,7 @@ class Emitter:
         if self.type_of(expr) != "int":
             expr = Op("cast", (expr,), "int")
         stored = self.snapshot(expr, "at")
-        if not isinstance(stored, Access):
-            self.store(stored := self.scalar("at"), expr)
-        return Affine({stored: 1})
+        return Affine({stored if isinstance(stored, Access) else self.stored("at", expr): 1})
 
     def condition(self, expr: Expr) -> Expr:
         """`expr`, with its tests of inames and sizes in the form that the checker sees through."""
@@ -294,16 +297,21 @@ class Emitter:
             return expr.rebuild(tuple(map(self.condition, expr.args)))
         if isinstance(expr, Op) and expr.name == "not":
             return negate(self.condition(expr.args[0]))
-        are_integers = all(
-            self.integers.get(name) or name in self.sizes.names for name in expr.arrays
-        )
+        are_integers = all(map(self.integers.get, expr.arrays - self.sizes.names))
         if are_integers and (index := self.exact_index(expr)) is not None:
             return index if index.is_test else Op("not_equal", (index, Const(0)))
         return expr
 
     def require(self, condition: Expr) -> None:
         """Make the call fail, naming this line, unless the condition holds."""
-        self.store(self.scalar("holds"), Op("require", (condition,)))
+        self.stored("holds", Op("require", (condition,)))
+
+    def require_at_least(self, form: Affine, least: int, message: str) -> None:
+        """Raises `message` now if the sizes decide it, and else leaves it to the running kernel."""
+        if not self.sizes.ensure(form - least):
+            if self.sizes.determine(form):
+                raise ParseError(message)
+            self.require(Op("less_equal", (Const(least), form.expr)))
 
     def iname(self, stem: str) -> str:
         """Loops that are not nested may share their name."""
@@ -358,15 +366,13 @@ class Emitter:
     def loops(self, shape: Shape) -> Iterator[Index]:
         """Loops over the elements of an array."""
         with ExitStack() as nest:
-            yield tuple(
-                Const(0)
-                if extent == Affine(const=1)
-                else nest.enter_context(self._loop(axis, extent))
-                for axis, extent in enumerate(shape)
-            )
+            yield tuple(nest.enter_context(self._loop(*axis)) for axis in enumerate(shape))
 
     @contextmanager
-    def _loop(self, axis: int, extent: Affine) -> Iterator[Var]:
+    def _loop(self, axis: int, extent: Affine) -> Iterator[Expr]:
+        if extent == Affine(const=1):
+            yield Const(0)
+            return
         iname = self.iname(f"i{axis}")
         domain = between(Const(0), iname, extent.expr)
         with self.inside(iname, domain) as body:
@@ -377,9 +383,3 @@ class Emitter:
 def known_otherwise(condition: Expr) -> Expr:
     """What the checker knows in the `else` of a condition. One that reads data is only a flag."""
     return negate(condition) if condition.is_test else TRUE
-
-
-def variables_in(block: Sequence[source.Node]) -> set[str]:
-    """Those that the statements read or write."""
-    exprs = (expr for node in source.nodes(tuple(block)) for expr in source.expressions(node))
-    return {name for expr in exprs for name in expr.arrays}

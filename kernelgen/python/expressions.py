@@ -1,49 +1,46 @@
 """Evaluating Python's expressions on symbolic values."""
 
 import ast
-import inspect
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from types import FunctionType, MethodType
+from types import MethodType
 from typing import Any
 
 import numpy as np
 
-from kernelgen import limits
-from kernelgen.errors import LimitError, ParseError, did_you_mean
-from kernelgen.frontend.expressions import COMPARISONS_BY_NODE, OPERATORS_BY_NODE
-from kernelgen.frontend.reducers import Reduction, UserReducer
+from kernelgen.errors import ParseError, did_you_mean
+from kernelgen.frontend.expressions import (
+    COMPARISONS_BY_NODE,
+    OPERATORS_BY_NODE,
+    refuse_huge_integer,
+)
+from kernelgen.frontend.reducers import UserReducer
 from kernelgen.ir.affine import constant
-from kernelgen.ir.dtypes import DTYPES
+from kernelgen.ir.evaluate import INTEGER_OPERATORS
 from kernelgen.ir.expr import Expr, Op, negate
-from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.primitives import FUNCTIONS
-from kernelgen.python.arithmetic import astype, call_ufunc, operate
+from kernelgen.python.arithmetic import operate
 from kernelgen.python.arrays import picked
 from kernelgen.python.creation import dtype_attribute, grid
-from kernelgen.python.definitions import Definition, FunctionNode, definition_of
+from kernelgen.python.definitions import FunctionNode
 from kernelgen.python.emitter import Emitter
-from kernelgen.python.extras import Formatted
 from kernelgen.python.frames import Closure, Frame, arrays_in, lasting
 from kernelgen.python.indexing import as_value, fixed_integer, is_gather, subscripted
-from kernelgen.python.kernel_calls import call_kernel
 from kernelgen.python.merging import choose
-from kernelgen.python.numba_helpers import as_machine_integers, is_numbas
+from kernelgen.python.numba_helpers import as_machine_integers
 from kernelgen.python.outside import Outside
 from kernelgen.python.python_builtins import (
-    element_or_view,
-    make_range,
     ndim_attribute,
     shape_attribute,
     size_attribute,
     unpacked,
 )
-from kernelgen.python.reducer_calls import reduce_arrays, scan_arrays
+from kernelgen.python.reducer_calls import scan_arrays
 from kernelgen.python.reductions import UFUNC_METHODS, matmul
-from kernelgen.python.registry import HANDLERS, METHODS, STAND_INS
+from kernelgen.python.registry import METHODS, STAND_INS
 from kernelgen.python.shapes import ravel, swapaxes, transpose
 from kernelgen.python.values import (
     Array,
@@ -51,6 +48,7 @@ from kernelgen.python.values import (
     Method,
     as_expr,
     describe,
+    element_or_view,
     is_number,
     is_scalar,
     is_static,
@@ -69,14 +67,6 @@ _ATTRIBUTES: dict[str, Callable[[Emitter, Any], Any]] = {
     "real": lambda emitter, value: _part(emitter, "real", value),
     "imag": lambda emitter, value: _part(emitter, "imag", value),
 }
-_STATIC_COMPARISONS: dict[type[ast.AST], Callable[[Any, Any], Any]] = {
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
-}
 _ADVICE: dict[type[ast.AST], tuple[str, str]] = {
     ast.Dict: ("a dict", "Use a tuple, or a dict from outside the function."),
     ast.DictComp: ("a dict", "Use a tuple, or a dict from outside the function."),
@@ -87,44 +77,22 @@ _ADVICE: dict[type[ast.AST], tuple[str, str]] = {
     ast.YieldFrom: ("`yield`", "Fill an array in a loop."),
     ast.JoinedStr: ("an f-string", "Only print takes one."),
 }
-_OPAQUE_PACKAGES = ("numpy", "numba", "scipy", "torch", "random")
-"""Their Python functions are not inlined: an error about their insides would help no one."""
-_PURE_MODULES = ("numpy", "numpy.linalg", "math", "cmath", "operator", "_operator")
-_PURE_BUILTINS = (abs, bool, complex, divmod, float, int, len, max, min, pow, round, sorted, sum)
-_IMPURE = frozenset("load loadtxt genfromtxt fromfile save savetxt savez seterr memmap".split())
 
 
 def _part(emitter: Emitter, name: str, value: Any) -> Any:
-    result = operate(emitter, name, value)
+    result, is_view = operate(emitter, name, value), isinstance(value, Array) and value.buffer
     # numpy gives a view, which a copy cannot stand for once either is changed.
-    return (
-        replace(result, is_read_only=True) if isinstance(value, Array) and value.buffer else result
-    )
+    return replace(result, is_read_only=True) if is_view else result
 
 
 class Evaluator(ABC):
-    def __init__(self, emitter: Emitter, outside: Outside, frame: Frame) -> None:
-        self.emitter, self.outside, self.frame = emitter, outside, frame
+    """`Executor` adds statements, and `Inliner` calls."""
+
+    def __init__(self, outside: Outside, frame: Frame) -> None:
+        self.emitter, self.outside, self.frame = frame.emitter, outside, frame
 
     @abstractmethod
-    def inline(self, closure: Closure, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
-        """The result of calling a helper."""
-
-    @abstractmethod
-    def inline_numbas(self, dispatcher: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
-        """The result of calling a helper that is under `numba.njit`."""
-
-    @abstractmethod
-    def tabulate(self, node: ast.ListComp) -> Any:
-        """A list that is only there to be made an array, and so may have any length."""
-
-    @abstractmethod
-    def consume(self, function: Any, call: ast.Call) -> Any:
-        """The result of `sum`, `min`, `max`, `any` or `all`."""
-
-    @abstractmethod
-    def reduce_generator(self, reduction: Reduction, node: ast.GeneratorExp | ast.ListComp) -> Any:
-        """The result of a `Reducer`."""
+    def call(self, node: ast.Call) -> Any: ...
 
     @abstractmethod
     def comprehension(self, node: ast.GeneratorExp | ast.ListComp) -> tuple[Any, ...]: ...
@@ -144,9 +112,8 @@ class Evaluator(ABC):
             case ast.UnaryOp():
                 return self._unary(node)
             case ast.BoolOp():
-                return self._short_circuit(
-                    node.op, [partial(self.evaluate, v) for v in node.values]
-                )
+                operands = [partial(self.evaluate, value) for value in node.values]
+                return self._short_circuit(node.op, operands)
             case ast.Compare():
                 return self._comparisons(self.evaluate(node.left), node.ops, node.comparators)
             case ast.IfExp():
@@ -160,7 +127,7 @@ class Evaluator(ABC):
             case ast.Attribute():
                 return self._attribute(self.evaluate(node.value), node.attr)
             case ast.Call():
-                return self._call(node)
+                return self.call(node)
             case ast.Lambda():
                 return self.closure(node)
             case ast.GeneratorExp() | ast.ListComp():
@@ -176,9 +143,7 @@ class Evaluator(ABC):
                 values += unpacked(self.emitter, self.evaluate(node.value))
             else:
                 values.append(self.evaluate(node))
-            if overwritten := _pending_reads(earlier).intersection(
-                self.emitter.writes[first_write:]
-            ):
+            if overwritten := _pending_reads(earlier) & {*self.emitter.writes[first_write:]}:
                 raise ParseError(
                     f"`{ast.unparse(node)}` changes '{min(overwritten)}', which the same "
                     "expression has read already. Assign one of the two to a name first."
@@ -196,9 +161,8 @@ class Evaluator(ABC):
     def test(self, node: ast.expr) -> Expr | bool:
         """A condition, where only its truth matters."""
         if isinstance(node, ast.BoolOp):
-            return self.truth(
-                self._short_circuit(node.op, [partial(self.test, v) for v in node.values])
-            )
+            operands = [partial(self.test, value) for value in node.values]
+            return self.truth(self._short_circuit(node.op, operands))
         return self.truth(self.evaluate(node))
 
     def truth(self, value: Any) -> Expr | bool:
@@ -261,11 +225,9 @@ class Evaluator(ABC):
             return negate(condition) if condition.is_test else Op("not", (condition,))
         operand = self.evaluate(node.operand)
         name, function = OPERATORS_BY_NODE.get(type(node.op), ("positive", operator.pos))
-        return (
-            computed(function, operand)
-            if is_static(operand)
-            else operate(self.emitter, name, operand)
-        )
+        if is_static(operand):
+            return computed(function, operand)
+        return operate(self.emitter, name, operand)
 
     def binary(self, op: ast.operator, left: Any, right: Any) -> Any:
         if isinstance(op, ast.MatMult):
@@ -273,23 +235,16 @@ class Evaluator(ABC):
         name, function = OPERATORS_BY_NODE[type(op)]
         has_tuple = isinstance(left, tuple) or isinstance(right, tuple)
         if has_tuple and not (isinstance(left, Array) or isinstance(right, Array)):
-            left, right = (
-                fixed_integer(self.emitter, side, "a tuple's factor")
-                if isinstance(side, Expr)
-                else side
-                for side in (left, right)
-            )
-            model = left if isinstance(left, tuple) else right
-            return (FrozenList if isinstance(model, FrozenList) else tuple)(
-                computed(function, left, right)
-            )
+            items, other = (left, right) if isinstance(left, tuple) else (right, left)
+            if isinstance(other, Expr):
+                other = fixed_integer(self.emitter, other, "a tuple's factor")
+            joined = tuple(computed(function, items, other))
+            return FrozenList(joined) if isinstance(items, FrozenList) else joined
         if self.frame.is_under_numba:
             left, right = as_machine_integers(self.emitter, left, right)
         if not is_static((left, right)):
             return operate(self.emitter, name, left, right)
-        if name in ("power", "left_shift") and isinstance(right, int) and isinstance(left, int):
-            if right > limits.LITERAL_BITS and abs(left) > (name == "power"):
-                raise LimitError(f"an integer has more than {limits.LITERAL_BITS} bits.")
+        refuse_huge_integer(name, left, right)
         return computed(function, left, right)
 
     def _comparisons(self, left: Any, ops: Sequence[ast.cmpop], nodes: Sequence[ast.expr]) -> Any:
@@ -312,17 +267,15 @@ class Evaluator(ABC):
             tests = [partial(self._comparison, ast.Eq(), left, item) for item in items]
             return self._negated_if(isinstance(op, ast.NotIn), ast.Or(), tests, False)
         if is_static((left, right)):
-            return computed(_STATIC_COMPARISONS[type(op)], left, right)
-        if isinstance(op, ast.Eq | ast.NotEq) and not any(
-            isinstance(s, Array) for s in (left, right)
-        ):
-            if not (is_scalar(left) and is_scalar(right)):
-                are_alike = (
-                    isinstance(left, tuple) and isinstance(right, tuple) and len(left) == len(right)
-                )
-                pairs = zip(left, right, strict=True) if are_alike else ()
-                tests = [partial(self._comparison, ast.Eq(), *pair) for pair in pairs]
-                return self._negated_if(isinstance(op, ast.NotEq), ast.And(), tests, are_alike)
+            return computed(INTEGER_OPERATORS[COMPARISONS_BY_NODE[type(op)]], left, right)
+        are_numbers = is_scalar(left) and is_scalar(right)
+        has_array = isinstance(left, Array) or isinstance(right, Array)
+        if isinstance(op, ast.Eq | ast.NotEq) and not (are_numbers or has_array):
+            are_tuples = isinstance(left, tuple) and isinstance(right, tuple)
+            are_alike = are_tuples and len(left) == len(right)
+            pairs = zip(left, right, strict=True) if are_alike else ()
+            tests = [partial(self._comparison, ast.Eq(), *pair) for pair in pairs]
+            return self._negated_if(isinstance(op, ast.NotEq), ast.And(), tests, are_alike)
         return operate(self.emitter, COMPARISONS_BY_NODE[type(op)], left, right)
 
     def _negated_if(
@@ -387,138 +340,7 @@ class Evaluator(ABC):
             if default
         }
         outer = self.frame.closure
-        return Closure(
-            Definition(node, outer.definition.file), defaults, outer.function, self.frame
-        )
-
-    def _call(self, node: ast.Call) -> Any:
-        function = self.evaluate(node.func)
-        if any(function is each for each in (sum, min, max, any, all)):
-            return self.consume(function, node)
-        if isinstance(function, UserReducer) and len(node.args) == 1 and not node.keywords:
-            if isinstance(terms := node.args[0], ast.GeneratorExp | ast.ListComp):
-                return self.reduce_generator(self.outside.reduction(function), terms)
-        if function is print and any(isinstance(arg, ast.JoinedStr) for arg in node.args):
-            options = {str(keyword.arg): self.evaluate(keyword.value) for keyword in node.keywords}
-            return self.apply(print, list(map(self._printed, node.args)), options, "print")
-        if any(keyword.arg is None for keyword in node.keywords):
-            raise ParseError("a kernel cannot pass `**keywords`. Name each of them.")
-        nodes = [*node.args, *(keyword.value for keyword in node.keywords)]
-        if node.args and isinstance(node.args[0], ast.ListComp) and _takes_array(function):
-            values = [self.tabulate(node.args[0]), *self.evaluate_all(nodes[1:])]
-        else:
-            values = self.evaluate_all(nodes)
-        count = len(values) - len(node.keywords)
-        keywords = {str(k.arg): v for k, v in zip(node.keywords, values[count:], strict=True)}
-        return self.apply(function, values[:count], keywords, ast.unparse(node.func))
-
-    def _printed(self, node: ast.expr) -> Any:
-        if isinstance(node, ast.JoinedStr):
-            return Formatted(map(self._printed, node.values))
-        if isinstance(node, ast.FormattedValue) and node.format_spec:
-            raise ParseError("a kernel prints all of a number's digits. Leave the format out.")
-        value = self.evaluate(node.value if isinstance(node, ast.FormattedValue) else node)
-        return lasting(self.emitter, value, "value")
-
-    def apply(self, function: Any, args: Sequence[Any], keywords: dict[str, Any], name: str) -> Any:
-        if isinstance(function, Method):
-            return self._handle(function.handler, [*function.receiver, *args], keywords, name)
-        if isinstance(function, Closure):
-            return self.inline(function, args, keywords)
-        if isinstance(function, Kernel):
-            return call_kernel(self.emitter, function, *args, **keywords)
-        if isinstance(function, UserReducer):
-            reduction = self.outside.reduction(function)
-            return self._handle(reduce_arrays, [reduction, *args], keywords, name)
-        is_computable = is_static((*args, *keywords.values())) and _is_pure(function)
-        handler = _handler_of(function)
-        if is_computable and (handler is None or not _makes_array(function, args)):
-            return self.outside.as_new(computed(partial(function, **keywords), *args))
-        if function is np.where and len(args) == 1:
-            return self.apply(np.nonzero, args, keywords, name)
-        if handler:
-            return self._handle(handler, args, keywords, name)
-        return self._apply_pythons(function, args, keywords, name)
-
-    def _apply_pythons(
-        self, function: Any, args: Sequence[Any], keywords: dict[str, Any], name: str
-    ) -> Any:
-        """Inlines the Python function that a callable is, or stands for."""
-        if is_numbas(function) and hasattr(function, "py_func"):
-            return self.inline_numbas(function, args, keywords)
-        if isinstance(function, partial):
-            given = self.outside.adopted(function.args, "argument")
-            named = {key: self.outside.adopted(v, key) for key, v in function.keywords.items()}
-            return self.apply(function.func, [*given, *args], named | keywords, name)
-        if isinstance(function, type) and hasattr(function, "_fields"):
-            return computed(partial(function, **keywords), *args)
-        if isinstance(function, MethodType):
-            return self.apply(function.__func__, [function.__self__, *args], keywords, name)
-        function = getattr(function, "py_func", function)
-        call_method = inspect.getattr_static(type(function), "__call__", None)
-        if isinstance(call_method, FunctionType):
-            return self.apply(call_method, [function, *args], keywords, name)
-        if isinstance(function, Hashable):
-            function = STAND_INS.get(function, function)
-        package = str(getattr(function, "__module__", "")).partition(".")[0]
-        if not isinstance(function, FunctionType) or package in _OPAQUE_PACKAGES:
-            raise ParseError(
-                f"a kernel cannot call '{name}'. Write it as a Python function with loops, or call "
-                "it outside and pass its result."
-            )
-        return self.inline(closure_of(function, self.outside), args, keywords)
-
-    def _handle(
-        self, handler: Any, args: Sequence[Any], keywords: dict[str, Any], name: str
-    ) -> Any:
-        try:
-            inspect.signature(handler).bind(self.emitter, *args, **keywords)
-        except TypeError as error:
-            raise ParseError(
-                f"in a kernel, '{name}' cannot be called like this: {error}."
-            ) from None
-        return handler(self.emitter, *args, **keywords)
-
-
-def closure_of(function: FunctionType, outside: Outside) -> Closure:
-    outside.watch(function)
-    parameters = inspect.signature(function, follow_wrapped=False).parameters
-    defaults = {
-        name: outside.adopted(parameter.default, name)
-        for name, parameter in parameters.items()
-        if parameter.default is not parameter.empty
-    }
-    return Closure(definition_of(function), defaults, function)
-
-
-def _handler_of(function: Any) -> Any:
-    name, package = getattr(function, "__name__", ""), str(getattr(function, "__module__", ""))
-    if isinstance(function, np.ufunc) and name in FUNCTIONS:
-        return partial(call_ufunc, name)
-    if package.startswith("numba") and name == "prange":
-        return make_range
-    is_numpys_type = isinstance(function, type) and issubclass(function, np.generic)
-    if is_numpys_type or (package.startswith("numba") and str(function) in DTYPES):
-        return lambda emitter, value: astype(emitter, value, function)
-    return HANDLERS.get(function) if isinstance(function, Hashable) else None
-
-
-def _takes_array(function: Any) -> bool:
-    return any(function is each for each in (np.array, np.asarray, np.sum, np.mean, np.max, np.min))
-
-
-def _is_pure(function: Any) -> bool:
-    """Whether it can be called once, now, in place of at every call."""
-    if isinstance(function, np.ufunc) or any(function is each for each in _PURE_BUILTINS):
-        return True
-    name = getattr(function, "__name__", "")
-    return getattr(function, "__module__", "") in _PURE_MODULES and name not in _IMPURE
-
-
-def _makes_array(function: Any, args: Sequence[Any]) -> bool:
-    """An array that a function makes may be large, or changed, so the kernel makes it."""
-    is_on_numbers = isinstance(function, np.ufunc | type) or function.__module__ != "numpy"
-    return not (is_on_numbers and function is not np.ndindex and all(map(is_number, args)))
+        return Closure(outer.definition._replace(node=node), defaults, outer.function, self.frame)
 
 
 def computed(function: Callable[..., Any], *args: Any) -> Any:

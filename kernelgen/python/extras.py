@@ -1,6 +1,5 @@
 """What kernels have beyond numpy's arithmetic: random numbers, atomics, bit casts and more."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,48 +12,28 @@ from kernelgen.ir.expr import Expr, Op
 from kernelgen.ir.primitives.effects import print_of
 from kernelgen.ir.primitives.random import draw
 from kernelgen.ir.primitives.views import view_as
-from kernelgen.python.arithmetic import astype, dtype_from
-from kernelgen.python.arrays import elementwise
+from kernelgen.python.arithmetic import applied, astype, known_dtype, operate
 from kernelgen.python.emitter import Emitter
 from kernelgen.python.indexing import subscripted
 from kernelgen.python.registry import HANDLERS, implements
 from kernelgen.python.values import Array, FrozenList, as_expr, describe, is_scalar, is_static
 
 
-def _applied(emitter: Emitter, function: Callable[..., Expr], *operands: Any) -> Any:
-    result = elementwise(emitter, function, *operands)
-    emitter.type_of(result)
-    return result
-
-
-def _drawn(emitter: Emitter, name: str, *operands: Any) -> Any:
-    return _applied(emitter, partial(draw, name), *operands)
-
-
 @implements(random.bits)
 def _bits(emitter: Emitter, key: Any, counter: Any, stream: Any = 0) -> Any:
-    return _drawn(emitter, "random_bits", key, counter, stream)
+    return applied(emitter, partial(draw, "random_bits"), key, counter, stream)
 
 
 @implements(random.uniform)
 def _uniform(emitter: Emitter, key: Any, counter: Any, stream: Any = 0, dtype: Any = float) -> Any:
-    return _drawn(emitter, random.UNIFORM[_float_name(dtype)], key, counter, stream)
+    name = random.UNIFORM[random.float_name(known_dtype(dtype))]
+    return applied(emitter, partial(draw, name), key, counter, stream)
 
 
 @implements(random.normal)
 def _normal(emitter: Emitter, key: Any, counter: Any, stream: Any = 0, dtype: Any = float) -> Any:
-    numbers = _drawn(emitter, "random_normal", key, counter, stream)
-    return astype(emitter, numbers, _float_name(dtype))
-
-
-def _known_dtype(dtype: Any) -> str:
-    if (name := dtype_from(dtype)) is None:
-        raise ParseError("this dtype is left to the call. Name one, or annotate the argument.")
-    return name
-
-
-def _float_name(dtype: Any) -> str:
-    return random.float_name(_known_dtype(dtype))
+    numbers = applied(emitter, partial(draw, "random_normal"), key, counter, stream)
+    return astype(emitter, numbers, random.float_name(known_dtype(dtype)))
 
 
 def stop_gradient(value: Any) -> Any:
@@ -77,18 +56,17 @@ def with_gradient(value: Any, surrogate: Any) -> Any:
 
 @implements(stop_gradient)
 def _stop_gradient(emitter: Emitter, value: Any) -> Any:
-    return _applied(emitter, lambda *args: Op("stop_gradient", args), value)
+    return operate(emitter, "stop_gradient", value)
 
 
 @implements(with_gradient)
 def _with_gradient(emitter: Emitter, value: Any, surrogate: Any) -> Any:
-    return _applied(emitter, lambda *args: Op("with_gradient", args), value, surrogate)
+    return operate(emitter, "with_gradient", value, surrogate)
 
 
 @implements(method="view")
 def _view(emitter: Emitter, value: Any, dtype: Any) -> Any:
-    bits = elementwise(emitter, partial(view_as, dtype=_known_dtype(dtype)), value)
-    emitter.type_of(bits)
+    bits = applied(emitter, partial(view_as, dtype=known_dtype(dtype)), value)
     is_in_memory = isinstance(bits, Array) and (value.buffer or value.is_read_only)
     return replace(bits, is_read_only=True) if is_in_memory else bits
 
@@ -99,8 +77,7 @@ def _atomic(update: str, emitter: Emitter, array: Any, index: Any, value: Any) -
         raise ParseError("an atomic update takes an array, the index of one element, and a number.")
     cell, operand = place.element(()), emitter.snapshot(as_expr(value), "value")
     emitter.store(cell, Op(update, (cell, operand)), atomic=True)
-    emitter.store(old := emitter.scalar("old"), Op("fetched", (cell,)))
-    return old
+    return emitter.stored("old", Op("fetched", (cell,)))
 
 
 HANDLERS.update({function: partial(_atomic, update) for function, update in atomic.UPDATES.items()})
@@ -112,7 +89,7 @@ def _print(
 ) -> None:
     if not (isinstance(sep, str) and isinstance(end, str)):
         raise ParseError("`sep` and `end` must be strings.")
-    emitter.store(emitter.scalar("printed"), print_of([*_joined(sep, values), end]))
+    emitter.stored("printed", print_of([*_joined(sep, values), end]))
 
 
 class Formatted(tuple[Any, ...]):

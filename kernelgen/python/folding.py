@@ -1,16 +1,16 @@
 """Statements that only compute numbers, folded into the expressions that use their results."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 
 from kernelgen import limits
 from kernelgen.analysis.storage_types import may_end_in_product
 from kernelgen.errors import LimitError, ParseError
 from kernelgen.ir import source
-from kernelgen.ir.expr import Expr, Op, replacer
+from kernelgen.ir.expr import Expr, Op, Rewriter, replacer
 from kernelgen.ir.primitives.effects import has_effect
 
 
-def fold(nodes: Sequence[source.Node], older: Collection[str], what: str) -> Callable[[Expr], Expr]:
+def inliner_of(nodes: Sequence[source.Node], older: Collection[str], what: str) -> Rewriter:
     """What puts their values in place of the scalars that `nodes` assign to.
 
     The `older` variables may only be read. `what` names the statements, for a message.

@@ -1,5 +1,6 @@
 """The variables of one call of a function."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
@@ -59,6 +60,11 @@ class Frame:
             if array.buffer in self.emitter.stale:
                 raise self.emitter.shadow_error(array.buffer)
         return value
+
+    def reachable(self, values: Mapping[str, Any], names: Iterable[str]) -> set[str]:
+        """The arrays that the caller can still use, or that these names hold in `values`."""
+        held = arrays_in(tuple(map(values.get, names)))
+        return {*self.older_arrays, *(str(array.buffer) for array in held)}
 
 
 def lasting(emitter: Emitter, value: Any, stem: str) -> Any:

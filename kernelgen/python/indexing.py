@@ -6,8 +6,9 @@ from typing import Any
 
 from kernelgen.analysis.accesses import is_opaque
 from kernelgen.errors import ParseError
+from kernelgen.frontend.views import FAR_OUTSIDE, is_inside
 from kernelgen.ir.affine import Affine, affine, greatest, least
-from kernelgen.ir.expr import Access, Const, Expr, Op, all_of
+from kernelgen.ir.expr import Access, Const, Expr, Op
 from kernelgen.python.arrays import (
     ONE,
     broadcast,
@@ -28,9 +29,6 @@ from kernelgen.python.values import (
     sample_index,
     subscripts_in,
 )
-
-_FAR_OUTSIDE = Const(-(1 << 40))
-"""A subscript of a view that is outside the array behind it too, so that its guard fails."""
 
 
 def subscripted(emitter: Emitter, array: Array, key: Any) -> Array:
@@ -178,12 +176,8 @@ def _from_either_end(position: Expr, extent: Affine) -> Expr:
     return Op("where", (Op("less", (position, Const(0))), from_the_end, position))
 
 
-def _is_inside(position: Expr, extent: Affine) -> Expr:
-    return all_of([Op("less_equal", (Const(0), position)), Op("less", (position, extent.expr))])
-
-
 def _guarded(position: Expr, extent: Affine) -> Expr:
-    return Op("where", (_is_inside(position, extent), position, _FAR_OUTSIDE))
+    return Op("where", (is_inside(position, extent), position, FAR_OUTSIDE))
 
 
 def _position(emitter: Emitter, array: Array, axis: int, item: Any) -> Expr:
@@ -208,7 +202,7 @@ def _position(emitter: Emitter, array: Array, axis: int, item: Any) -> Expr:
     if _is_whole_axis(emitter, array, axis):
         return position
     if array.buffer is None:
-        emitter.require(_is_inside(position, extent))
+        emitter.require(is_inside(position, extent))
         return position
     return _guarded(position, extent)
 
@@ -243,8 +237,7 @@ def _slice(emitter: Emitter, item: slice, extent: Affine) -> tuple[Affine, Affin
     span = stop - start if is_upward else start - stop
     if step.terms:
         count = Op("floor_divide", ((span + step - 1).expr, step.expr))
-        emitter.store(stored := emitter.scalar("count"), count)
-        length = length_of(emitter, Affine({stored: 1}))
+        length = length_of(emitter, Affine({emitter.stored("count", count): 1}))
     else:
         length = length_of(emitter, (span + abs(step.const) - 1) // abs(step.const))
     if length != extent:
@@ -255,7 +248,7 @@ def _slice(emitter: Emitter, item: slice, extent: Affine) -> tuple[Affine, Affin
 def _step(emitter: Emitter, given: Any) -> Affine:
     """A constant, or else a step that only the running kernel knows, which must be positive."""
     step = ONE if given is None else emitter.integer(given, "a slice's step")
-    number = None if step.reads_data else emitter.sizes.fixed(step.expr)
+    number = emitter.sizes.fixed(step)
     if number == 0:
         raise ParseError("a slice's step cannot be zero.")
     if number is not None:
@@ -277,14 +270,11 @@ def _clipped(
             return end + extent
         return lowest if sizes.ensure(lowest - end - extent) else greatest([end + extent, lowest])
     at_least = Op("maximum", (_from_either_end(end.expr, extent), lowest.expr))
-    emitter.store(stored := emitter.scalar("end"), Op("minimum", (at_least, highest.expr)))
-    return Affine({stored: 1})
+    return Affine({emitter.stored("end", Op("minimum", (at_least, highest.expr))): 1})
 
 
 def fixed_integer(emitter: Emitter, value: Any, what: str) -> int:
     """An integer that the kernel's structure depends on, such as an axis."""
-    form = emitter.integer(value, what)
-    number = None if form.reads_data else emitter.sizes.fixed(form.expr)
-    if number is None:
+    if (number := emitter.sizes.fixed(emitter.integer(value, what))) is None:
         raise ParseError(f"{what} must be a constant, or follow from the arguments' sizes.")
     return number

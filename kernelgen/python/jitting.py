@@ -19,7 +19,6 @@ from kernelgen.python.definitions import python_function
 from kernelgen.python.reading import Reading, Returned, read
 from kernelgen.python.results import as_returned, result_of
 from kernelgen.python.sizes import roughly
-from kernelgen.python.statements import Raised
 from kernelgen.runtime import guards, tracing
 from kernelgen.runtime.arrays import DeviceArray
 from kernelgen.runtime.bridge import Bridge, host_device
@@ -192,12 +191,8 @@ class JitFunction:
             for variant in variants:
                 if variant.serves(call):
                     return variant
-            try:
-                variants.append(
-                    _Variant(read(self.py_func, call.parameters, call.sizes), self._schedule)
-                )
-            except Raised as raised:
-                raise raised.args[0] from None
+            reading = read(self.py_func, call.parameters, call.sizes)
+            variants.append(_Variant(reading, self._schedule))
             return variants[-1]
 
     def _compiled(self, variant: _Variant, passed: Mapping[str, Any]) -> CompiledKernel:

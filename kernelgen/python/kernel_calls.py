@@ -10,15 +10,12 @@ from kernelgen.frontend.builder import between
 from kernelgen.frontend.calls import Callee
 from kernelgen.frontend.pending import SWEEP, KernelCall
 from kernelgen.ir.affine import Affine, substitution
-from kernelgen.ir.dtypes import strong
 from kernelgen.ir.expr import Const, Expr, Reduce, Var
 from kernelgen.ir.kernel import Kernel, Namer
-from kernelgen.ir.unfold import with_rules_expanded
 from kernelgen.ir.variable import ArrayArgument, Size
 from kernelgen.python.arrays import common_shape, copied, whole_array
 from kernelgen.python.emitter import Emitter
-from kernelgen.python.python_builtins import element_or_view
-from kernelgen.python.values import Array, as_expr
+from kernelgen.python.values import Array, as_expr, element_or_view
 
 
 def call_kernel(emitter: Emitter, knl: Kernel, /, *args: Any, **keywords: Any) -> Any:
@@ -34,7 +31,7 @@ def call_kernel(emitter: Emitter, knl: Kernel, /, *args: Any, **keywords: Any) -
     for name in knl.outputs:
         if name not in arrays:
             shape = tuple(_extent(knl, extent, sizes) for extent in knl.named[name].shape)
-            arrays[name] = emitter.allocate(name, shape, dtypes.get(name))
+            arrays[name] = emitter.allocate(shape, dtypes.get(name), name)
         emitter.note_write(str(arrays[name].buffer))
     results = [arrays.pop(name) for name in knl.outputs]
     operands = {name: as_expr(value) for name, value in given.items()}
@@ -85,8 +82,7 @@ def _solved_sizes(
         if not unknown:
             common_shape(emitter, [(extent,), (_extent(knl, wanted, sizes),)], broadcasts=False)
         elif len(unknown) == 1 and wanted.factor(unknown[0]) == 1:
-            rest = wanted - Affine({Var(unknown[0]): 1})
-            if rest.names <= sizes.keys():
+            if (rest := wanted.without(unknown[0])).names <= sizes.keys():
                 sizes[unknown[0]] = extent - _extent(knl, rest, sizes)
     return sizes
 
@@ -106,8 +102,7 @@ def _dtypes(emitter: Emitter, knl: Kernel, given: Mapping[str, Any]) -> dict[str
     if len(known) < len(given):
         return {arg.name: arg.dtype for arg in knl.args if arg.dtype}
     open_ones = {name: dtype for name, dtype in known.items() if not knl.named[name].dtype}
-    inferred = infer_dtypes(with_rules_expanded(with_call_dtypes(knl, open_ones)))
-    return {name: strong(dtype) for name, dtype in inferred.items()}
+    return infer_dtypes(with_call_dtypes(knl, open_ones))
 
 
 def _as_sweep(emitter: Emitter, array: Array) -> Expr:

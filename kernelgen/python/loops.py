@@ -5,7 +5,7 @@ where they are, and the loop is unrolled until each is back under its first name
 that a loop assigns again is copied into a variable of its own.
 """
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from kernelgen.ir.affine import Affine, affine
 from kernelgen.ir.expr import TRUE, Access, Const, Expr, Op, Var, all_of
 from kernelgen.python.accumulations import with_reductions
 from kernelgen.python.arrays import copied
-from kernelgen.python.emitter import NeedsExpansion, variables_in
+from kernelgen.python.emitter import NeedsExpansion
 from kernelgen.python.flow import RESULT
 from kernelgen.python.frames import Frame, arrays_in
 from kernelgen.python.merging import choose, home_for, leaves, move, note_shadows
@@ -127,9 +127,8 @@ class Loop:
     def _read(self, period: int) -> _Trial:
         emitter, frame = self.frame.emitter, self.frame
         frame.values = self.entry | self.homes
-        trial = _Trial(
-            period, [dict(frame.values)], len(emitter.writes), frozenset(emitter.variables)
-        )
+        older = frozenset(emitter.variables)
+        trial = _Trial(period, [dict(frame.values)], len(emitter.writes), older)
         emitter.shadows |= {buffer: set() for buffer in self._home_buffers()}
         with emitter.capture() as trial.nodes:
             if self.steps and not self.goes_on:
@@ -164,8 +163,7 @@ class Loop:
         """A `while`, or a `for` that may end early, which then counts in a temporary."""
         emitter, counter = self.frame.emitter, None
         if self.steps:
-            counter = emitter.scalar(self.stem)
-            emitter.store(counter, self.steps.start.expr)
+            counter = emitter.stored(self.stem, self.steps.start.expr)
             emitter.changing.add(counter.array)
         with emitter.capture() as preparation:
             condition = self._condition(counter)
@@ -174,9 +172,8 @@ class Loop:
             with emitter.builder.repeat_while(condition, emitter.line):
                 self._counted_iteration(trial, counter)
             return
-        again, trial.phase = emitter.scalar("again"), emitter.scalar("phase")
-        emitter.store(again, Op("cast", (condition,), "bool"))
-        emitter.store(trial.phase, Const(0))
+        again = emitter.stored("again", Op("cast", (condition,), "bool"))
+        trial.phase = emitter.stored("phase", Const(0))
         with emitter.builder.repeat_while(again, emitter.line):
             for phase in range(1, trial.period + 1):
                 with emitter.when(again if phase > 1 else TRUE):
@@ -222,15 +219,11 @@ class Loop:
             return copied(self.frame.emitter, value, "values")
         return value
 
-    def _reachable(self, names: Iterable[str]) -> set[str]:
-        """The arrays that the caller or these names can still use."""
-        held = arrays_in(tuple(self.entry.get(name) for name in names))
-        return {*self.frame.older_arrays, *(str(array.buffer) for array in held)}
-
     def _check_copies(self, trial: _Trial) -> None:
         """Refuses a copy that would differ from the array that it stands for."""
         emitter, buffers = self.frame.emitter, self._home_buffers()
-        reachable = self._reachable({*self.live_inside, *self.live_after} - self.homes.keys())
+        others = {*self.live_inside, *self.live_after} - self.homes.keys()
+        reachable = self.frame.reachable(self.entry, others)
         first_moves = [(home, self.before.get(n, UNDEFINED)) for n, home in self.homes.items()]
         note_shadows(emitter, first_moves, reachable)
         note_shadows(emitter, trial.moves, reachable)
@@ -240,7 +233,7 @@ class Loop:
                 raise emitter.shadow_error(buffer)
         # What goes stale late in one iteration is read early in the next.
         if stale := (emitter.stale & trial.older).difference(buffers):
-            if used := stale & variables_in(trial.nodes):
+            if used := stale & source.variables_in(tuple(trial.nodes)):
                 raise emitter.shadow_error(min(used))
         if any(map(emitter.shadows.get, buffers)) and self._surely_runs():
             emitter.shadows |= {buffer: set() for buffer in buffers}
@@ -258,7 +251,7 @@ class Loop:
         rotation = [_values_of(names, state) for state in trial.states[: trial.period]]
         if all(is_same(rotation[0], values) for values in rotation):
             return
-        reachable = partial(self._reachable, {*self.live_after} - {*self.carried})
+        reachable = partial(self.frame.reachable, self.entry, {*self.live_after} - {*self.carried})
 
         def at_phase(phase: int) -> dict[str, Any]:
             return dict(zip(names, rotation[phase], strict=True))

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from kernelgen.ir.dtypes import strong
 from kernelgen.ir.expr import FALSE, Expr, Op
 from kernelgen.python.arrays import assign, whole_array
 from kernelgen.python.emitter import Emitter, NeedsExpansion, known_otherwise
 from kernelgen.python.values import (
     UNDEFINED,
     Array,
+    Shape,
     as_expr,
     describe,
     is_same,
@@ -47,9 +47,8 @@ def choose(
             for name, pair in different.items():
                 move(emitter, homes[name], pair[side])
     for side in (0, 1):
-        note_shadows(
-            emitter, [(homes[n], pair[side]) for n, pair in different.items()], reachable()
-        )
+        moves = [(homes[name], pair[side]) for name, pair in different.items()]
+        note_shadows(emitter, moves, reachable())
     return merged | homes
 
 
@@ -66,15 +65,12 @@ def home_for(emitter: Emitter, name: str, *values: Any) -> Any:
                 f"{_called(name)} is an array of {listed}. Give it one dtype with astype.",
                 emitter.line,
             )
-        if not all(have_one_shape(emitter, first, other) for other in others):
+        if not all(_have_one_shape(emitter, first.shape, other.shape) for other in others):
             raise NeedsExpansion(
                 f"{_called(name)} can have two shapes here. Use two names.", emitter.line
             )
-        dtype = dtypes.pop() if len(dtypes) == 1 else None
-        return emitter.allocate(name, first.shape, dtype and strong(dtype))
-    if isinstance(first, tuple) and all(
-        isinstance(o, tuple) and len(o) == len(first) for o in others
-    ):
+        return emitter.allocate(first.shape, dtypes.pop() if len(dtypes) == 1 else None, name)
+    if all(isinstance(each, tuple) and len(each) == len(first) for each in (first, *others)):
         columns = zip(first, *others, strict=True)
         return like_tuple(first, [home_for(emitter, name, *column) for column in columns])
     for other in others:
@@ -91,10 +87,8 @@ def _called(name: str) -> str:
     return "the result" if name.startswith("%") else f"'{name}'"
 
 
-def have_one_shape(emitter: Emitter, first: Array, second: Array) -> bool:
-    return first.ndim == second.ndim and all(
-        map(emitter.sizes.are_equal, first.shape, second.shape)
-    )
+def _have_one_shape(emitter: Emitter, first: Shape, second: Shape) -> bool:
+    return len(first) == len(second) and all(map(emitter.sizes.are_equal, first, second))
 
 
 def leaves(home: Any, value: Any) -> list[tuple[Any, Any]]:

@@ -1,6 +1,7 @@
 """What `numba.njit` changes about the meaning of a helper: its signature, and its integers."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from kernelgen.errors import ParseError
@@ -22,11 +23,8 @@ def declared_signature(emitter: Emitter, dispatcher: Any, values: Sequence[Any])
         return None
     signatures = dispatcher.nopython_signatures
     if len(signatures) > 1:
-        signatures = [
-            s
-            for s in signatures
-            if all(_has_type(emitter, *p) for p in zip(values, s.args, strict=True))
-        ]
+        has_type = partial(_has_type, emitter)
+        signatures = [each for each in signatures if all(map(has_type, values, each.args))]
     if not signatures:
         raise ParseError(
             f"no signature of '{dispatcher.__name__}' has just these types. Convert its arguments."
@@ -38,11 +36,8 @@ def _has_type(emitter: Emitter, value: Any, numba_type: Any) -> bool:
     if not (is_scalar(value) or isinstance(value, Array)):
         return True
     rank = value.ndim if isinstance(value, Array) else 0
-    dtype = dtype_from(getattr(numba_type, "dtype", numba_type))
-    return (
-        rank == getattr(numba_type, "ndim", 0)
-        and strong(emitter.type_of(value) or "float") == dtype
-    )
+    wanted = getattr(numba_type, "ndim", 0), dtype_from(getattr(numba_type, "dtype", numba_type))
+    return (rank, strong(emitter.type_of(value) or "float")) == wanted
 
 
 def converted(emitter: Emitter, value: Any, numba_type: Any) -> Any:
@@ -51,11 +46,8 @@ def converted(emitter: Emitter, value: Any, numba_type: Any) -> Any:
         pairs = zip(value, numba_type.types, strict=True)
         return like_tuple(value, [converted(emitter, *pair) for pair in pairs])
     # An optional number's type is inside.
-    return (
-        astype(emitter, value, getattr(numba_type, "type", numba_type))
-        if is_scalar(value)
-        else value
-    )
+    dtype = getattr(numba_type, "type", numba_type)
+    return astype(emitter, value, dtype) if is_scalar(value) else value
 
 
 def as_machine_integers(emitter: Emitter, left: Any, right: Any) -> tuple[Any, Any]:
@@ -66,10 +58,9 @@ def as_machine_integers(emitter: Emitter, left: Any, right: Any) -> tuple[Any, A
     if not kinds <= {"i", "u"}:
         return left, right
     dtype = "uint64" if kinds == {"u"} else "int64"
-    left, right = (
-        side
-        if emitter.type_of(side) in (*WEAK, "int64", "uint64")
-        else astype(emitter, side, dtype)
-        for side in (left, right)
-    )
-    return left, right
+
+    def widened(side: Any) -> Any:
+        is_wide = emitter.type_of(side) in (*WEAK, "int64", "uint64")
+        return side if is_wide else astype(emitter, side, dtype)
+
+    return widened(left), widened(right)

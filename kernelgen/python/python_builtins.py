@@ -11,22 +11,26 @@ from kernelgen.ir.affine import Affine, affine, greatest, least
 from kernelgen.ir.dtypes import WEAK, numpy_dtype
 from kernelgen.ir.expr import Const, Expr, Op
 from kernelgen.python.arithmetic import operate
-from kernelgen.python.arrays import copied, whole_array
+from kernelgen.python.arrays import copied, make_range, row_of, whole_array
 from kernelgen.python.creation import shape_from
 from kernelgen.python.emitter import Emitter
 from kernelgen.python.registry import HANDLERS, implements
-from kernelgen.python.shapes import axis_from, count_of
-from kernelgen.python.values import Array, FrozenList, Grid, Steps, as_expr, describe
+from kernelgen.python.shapes import count_along
+from kernelgen.python.values import (
+    Array,
+    FrozenList,
+    Grid,
+    Steps,
+    as_expr,
+    describe,
+    element_or_view,
+)
 
 _MOST_UNPACKED = 256
 
 
 def extent_value(extent: Affine) -> Any:
     return extent.expr if extent.terms else extent.const
-
-
-def element_or_view(array: Array) -> Any:
-    return array if array.shape else array.element(())
 
 
 def steps_of(emitter: Emitter, value: Any) -> Steps:
@@ -38,34 +42,7 @@ def steps_of(emitter: Emitter, value: Any) -> Steps:
         raise ParseError(f"a loop cannot run over {describe(value)}.")
     if rows.buffer is None and rows.sample.arrays:
         rows = copied(emitter, rows, "values")
-
-    def row(position: Expr) -> Any:
-        view = Array(rows.shape[1:], lambda index: rows.element((position, *index)), rows.buffer)
-        return element_or_view(view)
-
-    return Steps(Affine(), rows.shape[0], row)
-
-
-@implements(range)
-def make_range(emitter: Emitter, *ends: Any) -> Steps:
-    if not 1 <= len(ends) <= 3:
-        raise ParseError("range takes a stop, or a start, a stop and perhaps a step.")
-    given = {1: (0, *ends, 1), 2: (*ends, 1), 3: ends}[len(ends)]
-    start, stop, step = (emitter.integer(end, "an argument of range") for end in given)
-    if step == Affine(const=1):
-        return Steps(start, stop, lambda position: position)
-    if step == Affine():
-        raise ParseError("the step of a range cannot be zero.")
-    if not step.terms:
-        span = stop - start if step.const > 0 else start - stop
-        count = (span + abs(step.const) - 1) // abs(step.const)
-    else:
-        if not (emitter.sizes.ensure(step - 1) or emitter.sizes.ensure(-step - 1)):
-            emitter.require(Op("not_equal", (step.expr, Const(0))))
-        count = -emitter.integer(Op("floor_divide", ((start - stop).expr, step.expr)), "a count")
-    if count.reads_data:
-        count = emitter.integer(count.expr, "a count")
-    return Steps(Affine(), count, lambda position: (start + step * affine(position)).expr)
+    return Steps(Affine(), rows.shape[0], lambda position: element_or_view(row_of(rows, position)))
 
 
 def _from_zero(steps: Steps) -> Steps:
@@ -136,10 +113,7 @@ def shape_attribute(emitter: Emitter, a: Any) -> tuple[Any, ...]:
 
 @implements(np.size)
 def size_attribute(emitter: Emitter, a: Any, axis: Any = None) -> Any:
-    shape = whole_array(emitter, a).shape
-    return extent_value(
-        count_of(shape) if axis is None else shape[axis_from(emitter, axis, len(shape))]
-    )
+    return extent_value(count_along(emitter, whole_array(emitter, a), axis))
 
 
 @implements(np.ndim)
@@ -158,7 +132,7 @@ def unpacked(emitter: Emitter, value: Any = ()) -> tuple[Any, ...]:
     if isinstance(value, tuple):
         return tuple(value)
     steps = _from_zero(steps_of(emitter, value))
-    count = None if steps.stop.reads_data else emitter.sizes.fixed(steps.stop.expr)
+    count = emitter.sizes.fixed(steps.stop)
     if count is None or count > _MOST_UNPACKED:
         raise ParseError("only a short sequence of a fixed length can be unpacked. Use subscripts.")
     items = (steps.item(Const(position)) for position in range(count))

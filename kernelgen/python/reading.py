@@ -20,19 +20,10 @@ from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.variable import ArrayArgument, ValueArgument
 from kernelgen.python.accumulations import with_scatters_unordered
 from kernelgen.python.arrays import assign, copied, whole_array
-from kernelgen.python.emitter import (
-    Emitter,
-    Hindsight,
-    NeedsExpansion,
-    StoreInConstant,
-    variables_in,
-)
-from kernelgen.python.expressions import closure_of
-from kernelgen.python.flow import flow_of
-from kernelgen.python.frames import Frame
+from kernelgen.python.emitter import Emitter, Hindsight, NeedsExpansion, StoreInConstant
+from kernelgen.python.inlining import closure_of, run_function
 from kernelgen.python.outside import Outside
 from kernelgen.python.sizes import Sizes, roughly
-from kernelgen.python.statements import Executor
 from kernelgen.python.values import UNDEFINED, Array, describe, is_static, like_tuple
 from kernelgen.runtime.object_cache import cached_object
 from kernelgen.schedule.chains import chains_in
@@ -166,8 +157,7 @@ class _Reader:
         node, file = closure.definition
         with emitter.builder.capture() as self.nodes, emitter.at(file.line_of(node)):
             values = {name: self._argument(name, given) for name, given in arguments.items()}
-            outermost = Frame(emitter, closure, flow_of(node), frozenset())
-            return self._returned(Executor(emitter, self.outside, outermost).enter(closure, values))
+            return self._returned(run_function(self.outside, closure, values))
 
     def _argument(self, name: str, given: Any) -> Any:
         emitter = self.emitter
@@ -214,9 +204,7 @@ class _Reader:
         if not emitter.is_whole(array):
             array = copied(emitter, array, "result")
         variable = emitter.variables[str(array.buffer)]
-        emitter.variables[variable.name] = ArrayArgument(
-            variable.name, variable.dtype, variable.shape
-        )
+        emitter.declare(ArrayArgument(variable.name, variable.dtype, variable.shape))
         if array.shape == variable.shape:
             return Returned(variable.name)
         extents = (self._returned(extent.expr).name for extent in array.shape)
@@ -227,9 +215,7 @@ class _Reader:
         emitter, example = self.emitter, self.emitter.sizes.example
         if example is None:
             return False
-        written = (
-            emitter.variables[name] for name in self._parameters.intersection(emitter.writes)
-        )
+        written = (emitter.variables[name] for name in self._parameters & {*emitter.writes})
         kinds = {(v.dtype, *(roughly(evaluate(n, example)) for n in v.shape)) for v in written}
         return any((t.dtype.name, *map(roughly, t.shape)) in kinds for t in self.outside.inlined)
 
@@ -249,7 +235,7 @@ class _Reader:
         values = sizes.final_values()
         substitute = substitution(values)
         block = source.rewritten(with_scatters_unordered(emitter, tuple(self.nodes)), substitute)
-        used = variables_in(block)
+        used = source.variables_in(block)
         for declared in emitter.variables.values():
             if declared.name in used or not emitter.is_local(declared.name):
                 declared = declared.rewritten(substitute)

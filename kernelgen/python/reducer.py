@@ -31,15 +31,12 @@ from kernelgen.ir.primitives.tuples import item_of, tuple_of
 from kernelgen.ir.variable import ValueArgument
 from kernelgen.python.definitions import python_function
 from kernelgen.python.emitter import Emitter, Hindsight
-from kernelgen.python.expressions import closure_of
-from kernelgen.python.flow import flow_of
-from kernelgen.python.folding import fold
-from kernelgen.python.frames import Frame
+from kernelgen.python.folding import inliner_of
+from kernelgen.python.inlining import closure_of, run_function
 from kernelgen.python.laws import Laws, State, are_close
 from kernelgen.python.outside import Outside
 from kernelgen.python.sizes import Sizes
-from kernelgen.python.statements import Executor, Raised
-from kernelgen.python.values import as_expr, is_number, like_tuple
+from kernelgen.python.values import as_expr, as_tuple, is_number, like_tuple
 
 
 class Reducer(UserReducer):
@@ -68,7 +65,7 @@ class Reducer(UserReducer):
         self.identity = identity
         self.combine = python_function(combine, frame) if isinstance(combine, str) else combine
         self.finish = python_function(finish, frame) if isinstance(finish, str) else finish
-        self._start: State = identity if isinstance(identity, tuple) else (identity,)
+        self._start: State = as_tuple(identity)
         if not 1 <= len(self._start) <= limits.TUPLE_ITEMS or not all(map(is_number, self._start)):
             raise ArgumentError(
                 f"an identity is a number or a tuple of up to {limits.TUPLE_ITEMS} numbers, not "
@@ -90,7 +87,7 @@ class Reducer(UserReducer):
 
     def __call__(self, terms: Any, axis: int | tuple[int, ...] | None = None) -> Any:
         """Of an iterable of terms, or of arrays: one, or a tuple with one for each item."""
-        if not self._is_columns(terms):
+        if not (isinstance(terms, tuple) or hasattr(terms, "shape")):
             return self._finished(reduce(self.combine, terms, self.identity))
         shape, term_at = self._columns(terms)
         axes = normalize_axis_tuple(range(len(shape)) if axis is None else axis, len(shape))
@@ -111,9 +108,6 @@ class Reducer(UserReducer):
 
     def _finished(self, state: Any) -> Any:
         return self.finish(state) if self.finish else state
-
-    def _is_columns(self, terms: Any) -> bool:
-        return isinstance(terms, tuple) or hasattr(terms, "shape")
 
     def _columns(self, terms: Any) -> tuple[tuple[int, ...], Callable[[tuple[int, ...]], Any]]:
         """The arrays' shape, and the term at an index. Python's numbers stay Python's."""
@@ -150,7 +144,7 @@ class Reducer(UserReducer):
         reader = _FunctionReader(self.name, len(self._start))
         left, right = (self._as_given(reader.items(each)) for each in (LEFT, RIGHT))
         combined = reader.call(self.combine, left, right)
-        items = combined if isinstance(combined, tuple) else (combined,)
+        items = as_tuple(combined)
         if len(items) != len(self._start) or isinstance(combined, tuple) != isinstance(left, tuple):
             raise ParseError(f"`combine` must give a state like the identity, {self.identity}.")
         identity = tuple(map(_literal, self._start))
@@ -159,9 +153,8 @@ class Reducer(UserReducer):
         with np.errstate(all="ignore"):
             if not self._keeps_identity():
                 # As in Welford's 0/0, where two threads have had no terms.
-                is_empty = all_of(
-                    Op("equal", (item_of(RIGHT, k), c)) for k, c in enumerate(identity)
-                )
+                items_alike = (Op("equal", (item_of(RIGHT, k), c)) for k, c in enumerate(identity))
+                is_empty = all_of(items_alike)
                 combine, step = Op("where", (is_empty, LEFT, combine)), self._combined_unless_empty
             laws = Laws(self._start, self._combined, step, _thresholds(combine))
             admitted = laws.admitted_values(self.name)
@@ -233,14 +226,9 @@ class _FunctionReader:
     def call(self, function: Callable[..., Any], *states: Any) -> Expr | tuple[Expr, ...]:
         emitter, closure = self.emitter, closure_of(python_function(_apply, None), self.outside)
         older = set(emitter.variables)
-        frame = Frame(emitter, closure, flow_of(closure.definition.node), frozenset())
         with emitter.builder.capture() as nodes:
-            arguments = {"function": function, "operands": states}
-            try:
-                result = Executor(emitter, self.outside, frame).enter(closure, arguments)
-            except Raised as raised:
-                raise raised.args[0] from None
-        inlined = fold(nodes, older, "a reducer's function")
+            result = run_function(self.outside, closure, {"function": function, "operands": states})
+        inlined = inliner_of(nodes, older, "a reducer's function")
         if self.outside.tables:
             raise ParseError(f"a reducer cannot read the array '{min(self.outside.tables)}'.")
 

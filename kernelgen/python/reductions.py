@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 from string import ascii_letters
 from typing import Any
 
@@ -13,7 +13,7 @@ from kernelgen.errors import ParseError
 from kernelgen.frontend.builder import between
 from kernelgen.ir.affine import Affine, affine
 from kernelgen.ir.dtypes import kind
-from kernelgen.ir.expr import Const, Expr, Op, Reduce, Var
+from kernelgen.ir.expr import Const, Expr, Op, Operation, Reduce, Var, fold
 from kernelgen.ir.reducers import REDUCER_OF_UPDATE, REDUCERS
 from kernelgen.python.arithmetic import astype, call_ufunc, isclose, operate, stored_in
 from kernelgen.python.arrays import (
@@ -22,7 +22,6 @@ from kernelgen.python.arrays import (
     broadcast,
     common_shape,
     copied,
-    elementwise,
     reusable,
     same_extent,
     whole_array,
@@ -30,24 +29,38 @@ from kernelgen.python.arrays import (
 from kernelgen.python.emitter import Emitter
 from kernelgen.python.indexing import subscripted
 from kernelgen.python.registry import HANDLERS, METHODS, implements
-from kernelgen.python.shapes import axes_from, axis_from, count_of, diagonal, ravel
-from kernelgen.python.values import Array, Index, Shape, as_expr
+from kernelgen.python.shapes import axes_from, count_along, diagonal, ravel, with_axis
+from kernelgen.python.values import Array, Index, as_expr, element_or_view
 
 
-def _result(array: Array) -> Any:
-    """numpy gives a number for an array with no axes."""
-    return array if array.shape else array.element(())
+def reduced(
+    emitter: Emitter, operation: Operation, array: Array, axes: list[int], keepdims: bool = False
+) -> Array:
+    inames = {axis: emitter.names.name("k") for axis in axes}
+    domains = tuple(between(Const(0), inames[axis], array.shape[axis].expr) for axis in axes)
+    kept = [axis for axis in range(array.ndim) if keepdims or axis not in axes]
+
+    def element(index: Index) -> Expr:
+        at = dict(zip(kept, index, strict=True)) | {axis: Var(inames[axis]) for axis in axes}
+        term = array.element(tuple(at[axis] for axis in range(array.ndim)))
+        return Reduce(operation, tuple(inames.values()), domains, term) if axes else term
+
+    return Array(tuple(ONE if axis in axes else array.shape[axis] for axis in kept), element)
 
 
-def _over(
-    emitter: Emitter, name: str, extents: Shape, term: Callable[[Index, Index], Expr]
-) -> Callable[[Index], Expr]:
-    """The reduction of `term(index, inames)` over new loops of these lengths."""
-    inames = tuple(emitter.names.name("k") for _ in extents)
-    domains = tuple(between(Const(0), i, n.expr) for i, n in zip(inames, extents, strict=True))
-    if not inames:
-        return lambda index: term(index, ())
-    return lambda index: Reduce(name, inames, domains, term(index, tuple(map(Var, inames))))
+def scanned(emitter: Emitter, operation: Operation, array: Array, axis: int) -> Array:
+    iname = emitter.names.name("k")
+
+    def element(index: Index) -> Expr:
+        domain = between(Const(0), iname, (affine(index[axis]) + 1).expr)
+        term = array.element((*index[:axis], Var(iname), *index[axis + 1 :]))
+        return Reduce(operation, (iname,), (domain,), term)
+
+    return Array(array.shape, element)
+
+
+def _converted(emitter: Emitter, value: Any, dtype: Any) -> Any:
+    return value if dtype is None else astype(emitter, value, dtype)
 
 
 def reduce_array(
@@ -59,26 +72,18 @@ def reduce_array(
     out: Any = None,
     keepdims: bool = False,
 ) -> Any:
-    array = as_array(emitter, a if dtype is None else astype(emitter, a, dtype))
+    array = as_array(emitter, _converted(emitter, a, dtype))
     if array.mask:
         array = _with_identities(emitter, name, array, axis, keepdims)
     axes = sorted(axes_from(emitter, axis, array.ndim))
     if not axes:
         # A reduction of one term has the type of any other.
         array, axes, keepdims = subscripted(emitter, array, (..., None)), [array.ndim], False
-    kept = [each for each in range(array.ndim) if keepdims or each not in axes]
     if name not in ("sum", "product", "any", "all"):
         for each in axes:
             require_elements(emitter, array.shape[each])
-
-    def term(index: Index, inames: Index) -> Expr:
-        subscripts = dict(zip(kept, index, strict=True)) | dict(zip(axes, inames, strict=True))
-        return array.element(tuple(subscripts[each] for each in range(array.ndim)))
-
-    shape = tuple(ONE if each in axes else array.shape[each] for each in kept)
-    element = _over(emitter, name, tuple(array.shape[each] for each in axes), term)
-    result = _result(Array(shape, element))
-    return stored_in(emitter, out, result if dtype is None else astype(emitter, result, dtype))
+    result = element_or_view(reduced(emitter, name, array, axes, keepdims))
+    return stored_in(emitter, out, _converted(emitter, result, dtype))
 
 
 def _with_identities(emitter: Emitter, name: str, array: Array, axis: Any, keepdims: bool) -> Array:
@@ -93,17 +98,12 @@ def _with_identities(emitter: Emitter, name: str, array: Array, axis: Any, keepd
     if kind(dtype) == "b":
         identity = Const(bool(identity.value))
     values = replace(array, mask=None)
-    padded: Array = elementwise(
-        emitter, lambda *args: Op("where", args), array.mask, values, identity
-    )
+    padded: Array = operate(emitter, "where", array.mask, values, identity)
     return padded
 
 
 def require_elements(emitter: Emitter, extent: Affine) -> None:
-    if not emitter.sizes.ensure(extent - 1):
-        if not extent.reads_data and extent.names <= emitter.sizes.names:
-            raise ParseError("an empty array has no least or greatest element.")
-        emitter.require(Op("less", (Const(0), extent.expr)))
+    emitter.require_at_least(extent, 1, "an empty array has no least or greatest element.")
 
 
 def _without_dtype(
@@ -125,13 +125,13 @@ HANDLERS[np.amin], HANDLERS[np.amax] = HANDLERS[np.min], HANDLERS[np.max]
 def _count(emitter: Emitter, array: Array, axis: Any) -> Any:
     if array.mask:
         return Op("cast", (reduce_array("sum", emitter, array.mask),), "int")
-    return count_of(tuple(array.shape[a] for a in axes_from(emitter, axis, array.ndim))).expr
+    return count_along(emitter, array, axis).expr
 
 
 def _as_floats(emitter: Emitter, a: Any, dtype: Any = None) -> Array:
     if dtype is None and emitter.kind_of(as_array(emitter, a)) in ("b", "i", "u"):
         dtype = float
-    return as_array(emitter, a if dtype is None else astype(emitter, a, dtype))
+    return as_array(emitter, _converted(emitter, a, dtype))
 
 
 @implements(np.mean, method="mean")
@@ -147,23 +147,16 @@ def _mean(
 def _var(emitter: Emitter, a: Any, axis: Any = None, ddof: Any = 0, keepdims: bool = False) -> Any:
     array = _as_floats(emitter, a)
     mean = _mean(emitter, array, axis, keepdims=axis is not None)
-    total = reduce_array(
-        "sum",
-        emitter,
-        _squared(emitter, operate(emitter, "subtract", array, mean)),
-        axis,
-        keepdims=keepdims,
-    )
-    freedom = Op(
-        "maximum", (Op("subtract", (_count(emitter, array, axis), as_expr(ddof))), Const(0))
-    )
-    return operate(emitter, "divide", total, freedom)
+    total = _sum_of_squares(emitter, operate(emitter, "subtract", array, mean), axis, keepdims)
+    freedom = Op("subtract", (_count(emitter, array, axis), as_expr(ddof)))
+    return operate(emitter, "divide", total, Op("maximum", (freedom, Const(0))))
 
 
-def _squared(emitter: Emitter, array: Array) -> Any:
+def _sum_of_squares(emitter: Emitter, array: Array, axis: Any, keepdims: bool) -> Any:
     if emitter.kind_of(array) in ("c", None):
         array = call_ufunc("absolute", emitter, array)
-    return call_ufunc("square", emitter, array)
+    squares = call_ufunc("square", emitter, array)
+    return reduce_array("sum", emitter, squares, axis, keepdims=keepdims)
 
 
 @implements(np.std, method="std")
@@ -178,8 +171,7 @@ def _norm(
     array = _as_floats(emitter, x)
     is_vector = len(axes_from(emitter, axis, array.ndim)) == 1
     if ord is None or ord == (2 if is_vector else "fro"):
-        total = reduce_array("sum", emitter, _squared(emitter, array), axis, keepdims=keepdims)
-        return call_ufunc("sqrt", emitter, total)
+        return call_ufunc("sqrt", emitter, _sum_of_squares(emitter, array, axis, keepdims))
     if not is_vector or ord not in (1, np.inf):
         raise ParseError("np.linalg.norm gives a vector's norms 1, 2 and inf, and Frobenius's.")
     sizes = call_ufunc("absolute", emitter, array)
@@ -202,22 +194,9 @@ def _trace(emitter: Emitter, a: Any, offset: Any = 0) -> Any:
 
 
 def _scan(name: str, emitter: Emitter, a: Any, axis: Any = None, dtype: Any = None) -> Array:
-    array = whole_array(emitter, a if dtype is None else astype(emitter, a, dtype))
-    if axis is None:
-        array, axis = ravel(emitter, array), 0
-    array, at = reusable(emitter, array), axis_from(emitter, axis, array.ndim)
-    iname = emitter.names.name("k")
-
-    def element(index: Index) -> Expr:
-        domain = between(Const(0), iname, (affine(index[at]) + 1).expr)
-        return Reduce(
-            name, (iname,), (domain,), array.element((*index[:at], Var(iname), *index[at + 1 :]))
-        )
-
-    totals = Array(array.shape, element)
-    return copied(
-        emitter, totals if dtype is None else astype(emitter, totals, dtype), emitter.target_name
-    )
+    array, at = with_axis(emitter, _converted(emitter, a, dtype), axis)
+    totals = scanned(emitter, name, reusable(emitter, array), at)
+    return copied(emitter, _converted(emitter, totals, dtype), emitter.target_name)
 
 
 HANDLERS[np.cumsum] = METHODS["cumsum"] = partial(_scan, "sum")
@@ -236,26 +215,22 @@ def contraction(
         for label, extent in zip(own, operand.shape, strict=True):
             if not same_extent(emitter, extents.setdefault(label, extent), extent):
                 common_shape(emitter, [(extents[label],), (extent,)], broadcasts=False)
-    summed = [label for label in extents if label not in kept]
+    order = [*kept, *(label for label in extents if label not in kept)]
     factors = [
         operand if set(own) == set(extents) else reusable(emitter, operand)
         for operand, own in zip(operands, labels, strict=True)
     ]
 
-    def term(index: Index, inames: Index) -> Expr:
-        at = dict(zip((*kept, *summed), (*index, *inames), strict=True))
-        elements = (
-            f.element(tuple(map(at.__getitem__, own)))
-            for f, own in zip(factors, labels, strict=True)
-        )
-        return reduce(lambda left, right: Op("multiply", (left, right)), elements)
+    def term(index: Index) -> Expr:
+        at = dict(zip(order, index, strict=True))
+        pairs = zip(factors, labels, strict=True)
+        return fold("multiply", (f.element(tuple(at[label] for label in own)) for f, own in pairs))
 
-    shape = tuple(extents[label] for label in kept)
-    total = Array(shape, _over(emitter, "sum", tuple(extents[label] for label in summed), term))
-    dtype = emitter.type_of(term((Const(0),) * len(kept), (Const(0),) * len(summed)))
-    return (
-        _result(total) if dtype in (None, emitter.type_of(total)) else astype(emitter, total, dtype)
-    )
+    terms = Array(tuple(extents[label] for label in order), term)
+    total = reduced(emitter, "sum", terms, list(range(len(kept), len(order))))
+    dtype = emitter.type_of(terms)
+    is_as_wide = dtype in (None, emitter.type_of(total))
+    return element_or_view(total) if is_as_wide else astype(emitter, total, dtype)
 
 
 @implements(np.matmul)
@@ -280,10 +255,8 @@ def _tensordot(emitter: Emitter, a: Any, b: Any, axes: Any = 2) -> Any:
     left, right = whole_array(emitter, a), whole_array(emitter, b)
     if isinstance(axes, int):
         axes = tuple(range(-axes, 0)), tuple(range(axes))
-    firsts, seconds = (
-        axes_from(emitter, axes[0], left.ndim),
-        axes_from(emitter, axes[1], right.ndim),
-    )
+    firsts = axes_from(emitter, axes[0], left.ndim)
+    seconds = axes_from(emitter, axes[1], right.ndim)
     partners = dict(zip(seconds, firsts, strict=True))
     labels = [list(range(left.ndim)), [partners.get(n, left.ndim + n) for n in range(right.ndim)]]
     kept = [label for own in labels for label in own if label not in firsts]

@@ -18,7 +18,7 @@ from kernelgen.python.creation import shape_from
 from kernelgen.python.emitter import Emitter
 from kernelgen.python.indexing import fixed_integer, subscripted
 from kernelgen.python.registry import HANDLERS, implements
-from kernelgen.python.values import Array, Index, Shape
+from kernelgen.python.values import Array, Index, Shape, as_tuple
 
 
 def axis_from(emitter: Emitter, given: Any, rank: int) -> int:
@@ -32,9 +32,7 @@ def axes_from(emitter: Emitter, given: Any, rank: int) -> list[int]:
     """None stands for all."""
     if given is None:
         return list(range(rank))
-    axes = [
-        axis_from(emitter, each, rank) for each in (given if isinstance(given, tuple) else (given,))
-    ]
+    axes = [axis_from(emitter, each, rank) for each in as_tuple(given)]
     if len(set(axes)) < len(axes):
         raise ParseError("an axis is named twice.")
     return axes
@@ -42,6 +40,16 @@ def axes_from(emitter: Emitter, given: Any, rank: int) -> list[int]:
 
 def count_of(shape: Shape) -> Affine:
     return reduce(Affine.__mul__, shape, ONE)
+
+
+def count_along(emitter: Emitter, array: Array, axes: Any) -> Affine:
+    return count_of(tuple(array.shape[axis] for axis in axes_from(emitter, axes, array.ndim)))
+
+
+def with_axis(emitter: Emitter, a: Any, axis: Any) -> tuple[Array, int]:
+    """The array, and the number of its axis. With None, numpy flattens it first."""
+    array = ravel(emitter, a) if axis is None else whole_array(emitter, a)
+    return array, axis_from(emitter, axis or 0, array.ndim)
 
 
 def along(emitter: Emitter, array: Array, axis: int, item: Any) -> Array:
@@ -102,9 +110,8 @@ def _squeeze(emitter: Emitter, a: Any, axis: Any = None) -> Array:
     ones = [each for each in axes if emitter.sizes.decide(tests[each], usual=axis is not None)]
     if axis is not None and ones != axes:
         raise ParseError("only an axis of one element can be squeezed out.")
-    return subscripted(
-        emitter, array, tuple(0 if a in ones else slice(None) for a in range(array.ndim))
-    )
+    key = tuple(0 if each in ones else slice(None) for each in range(array.ndim))
+    return subscripted(emitter, array, key)
 
 
 @implements(np.broadcast_to)
@@ -129,10 +136,8 @@ HANDLERS[np.flipud], HANDLERS[np.fliplr] = partial(_flip, axis=0), partial(_flip
 @implements(np.reshape)
 def _reshape(emitter: Emitter, a: Any, shape: Any) -> Array:
     array = whole_array(emitter, a)
-    given = list(shape if isinstance(shape, tuple) else (shape,))
-    if missing := [
-        at for at, extent in enumerate(given) if isinstance(extent, int) and extent == -1
-    ]:
+    given = list(as_tuple(shape))
+    if missing := [at for at, n in enumerate(given) if isinstance(n, int) and n == -1]:
         others = shape_from(emitter, tuple(n for at, n in enumerate(given) if at != missing[0]))
         given[missing[0]] = _quotient(emitter, array.shape, others).expr
     wanted = shape_from(emitter, tuple(given))
@@ -196,7 +201,7 @@ def _roll(emitter: Emitter, a: Any, shift: Any, axis: Any = None) -> Array:
     if axis is None and array.ndim != 1:
         rolled = _roll(emitter, ravel(emitter, array), shift)
         return _reshape(emitter, rolled, tuple(extent.expr for extent in array.shape))
-    shifts, axes = (each if isinstance(each, tuple) else (each,) for each in (shift, axis or 0))
+    shifts, axes = as_tuple(shift), as_tuple(axis or 0)
     distances = [Affine()] * array.ndim
     for position in range(max(len(shifts), len(axes))):
         moved = axis_from(emitter, axes[position % len(axes)], array.ndim)
@@ -228,7 +233,7 @@ def _concatenate(emitter: Emitter, arrays: Any, axis: Any = 0) -> Array:
     shape.insert(joined, ends[-1])
     dtypes = [dtype for part in parts if (dtype := emitter.type_of(part))]
     dtype = reduce(promoted, dtypes) if len(dtypes) == len(parts) else None
-    result = emitter.allocate(emitter.target_name, tuple(shape), dtype)
+    result = emitter.allocate(tuple(shape), dtype)
     for part, start, stop in zip(parts, ends, ends[1:], strict=False):
         assign(emitter, along(emitter, result, joined, slice(start.expr, stop.expr)), part)
     return result
@@ -236,9 +241,8 @@ def _concatenate(emitter: Emitter, arrays: Any, axis: Any = 0) -> Array:
 
 @implements(np.stack)
 def _stack(emitter: Emitter, arrays: tuple[Any, ...], axis: Any = 0) -> Array:
-    return _concatenate(
-        emitter, tuple(_expand_dims(emitter, a, axis) for a in _listed(emitter, arrays)), axis
-    )
+    parts = tuple(_expand_dims(emitter, a, axis) for a in _listed(emitter, arrays))
+    return _concatenate(emitter, parts, axis)
 
 
 def _at_least(emitter: Emitter, arrays: tuple[Any, ...], rank: int) -> tuple[Array, ...]:
@@ -274,11 +278,9 @@ def _pad(
 ) -> Array:
     inner = whole_array(emitter, array)
     widths = np.broadcast_to(np.array(_constants(emitter, pad_width)), (inner.ndim, 2)).tolist()
-    shape = tuple(
-        n + before + after for n, (before, after) in zip(inner.shape, widths, strict=True)
-    )
+    shape = tuple(n + sum(width) for n, width in zip(inner.shape, widths, strict=True))
     if mode == "constant" and not isinstance(constant_values, tuple):
-        result = emitter.allocate(emitter.target_name, shape, emitter.type_of(inner))
+        result = emitter.allocate(shape, emitter.type_of(inner))
         assign(emitter, result, constant_values)
         key = tuple(slice(w[0], (n + w[0]).expr) for n, w in zip(inner.shape, widths, strict=True))
         assign(emitter, subscripted(emitter, result, key), inner)
@@ -289,24 +291,20 @@ def _pad(
             "one value."
         )
 
-    edge = int(mode == "symmetric")
+    edge, reflects = int(mode == "symmetric"), mode in ("reflect", "symmetric")
     for extent, width in zip(inner.shape, widths, strict=True):
-        if mode in ("reflect", "symmetric") and not emitter.sizes.ensure(
-            extent - 1 + edge - max(width)
-        ):
+        if reflects and not emitter.sizes.ensure(extent - 1 + edge - max(width)):
             raise ParseError("np.pad can reflect an array only once. Pad it in several steps.")
 
     def origin(subscript: Expr, extent: Affine, width: list[int]) -> Expr:
         shifted = Op("subtract", (subscript, Const(width[0])))
         if mode == "wrap":
             return tidy(Op("remainder", (shifted, extent.expr)))
-        if mode != "edge":
+        ends = [Const(0), (extent - 1).expr]
+        if reflects:
             # An image of the array lies before and after it, with or without the edge itself.
-            before, after = (
-                Op("subtract", (n.expr, shifted)) for n in (-ONE * edge, extent * 2 - 2 + edge)
-            )
-            return tidy(Op("minimum", (Op("maximum", (shifted, before)), after)))
-        return tidy(Op("minimum", (Op("maximum", (shifted, Const(0))), (extent - 1).expr)))
+            ends = [Op("subtract", (n.expr, shifted)) for n in (-ONE * edge, extent * 2 - 2 + edge)]
+        return tidy(Op("minimum", (Op("maximum", (shifted, ends[0])), ends[1])))
 
     if not all(emitter.sizes.ensure(extent - 1) for extent in inner.shape):
         raise ParseError("an empty array cannot be padded from its own elements.")
@@ -336,7 +334,7 @@ def _diag(emitter: Emitter, v: Any, k: Any = 0) -> Array:
     if array.ndim != 1:
         return diagonal(emitter, array, k)
     side = array.shape[0] + abs(fixed_integer(emitter, k, "an offset"))
-    matrix = emitter.allocate(emitter.target_name, (side, side), emitter.type_of(array))
+    matrix = emitter.allocate((side, side), emitter.type_of(array))
     assign(emitter, matrix, 0)
     assign(emitter, diagonal(emitter, matrix, k), array)
     return matrix
@@ -349,18 +347,13 @@ def _fill_diagonal(emitter: Emitter, a: Array, val: Any) -> None:
 
 @implements(np.take, method="take")
 def _take(emitter: Emitter, a: Any, indices: Any, axis: Any = None) -> Array:
-    array = ravel(emitter, a) if axis is None else whole_array(emitter, a)
-    taken = along(emitter, array, axis_from(emitter, axis or 0, array.ndim), indices)
-    return replace(taken, buffer=None)
+    return replace(along(emitter, *with_axis(emitter, a, axis), indices), buffer=None)
 
 
 @implements(np.repeat, method="repeat")
 def _repeat(emitter: Emitter, a: Any, repeats: Any, axis: Any = None) -> Array:
-    array = ravel(emitter, a) if axis is None else whole_array(emitter, a)
-    at, count = (
-        axis_from(emitter, axis or 0, array.ndim),
-        fixed_integer(emitter, repeats, "a count"),
-    )
+    array, at = with_axis(emitter, a, axis)
+    count = fixed_integer(emitter, repeats, "a count")
 
     def element(index: Index) -> Expr:
         origin = tidy(Op("floor_divide", (index[at], Const(count))))

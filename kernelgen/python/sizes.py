@@ -20,7 +20,7 @@ from kernelgen.ir.affine import (
     variable,
 )
 from kernelgen.ir.evaluate import evaluate
-from kernelgen.ir.expr import Expr, Op, Var, conjuncts, negate
+from kernelgen.ir.expr import Const, Expr, Op, Var, conjuncts, negate
 
 
 def roughly(size: int) -> int:
@@ -110,12 +110,16 @@ class Sizes:
             return True
         return self.decide(Op("equal", (gap.expr, Affine().expr)), usual=True)
 
-    def fixed(self, index: Expr) -> int | None:
-        """The value that an index of sizes has in this call, which is then assumed."""
-        if index.names and (self.example is None or not index.names <= self.names):
+    def determine(self, form: Affine) -> bool:
+        """Whether the sizes alone give its value."""
+        return form.names <= self.names and not form.reads_data
+
+    def fixed(self, form: Affine) -> int | None:
+        """The value that the sizes give it in this call, which is then assumed."""
+        if not self.determine(form) or (form.names and self.example is None):
             return None
-        value = int(evaluate(index, self.example or {}))
-        self.decide(Op("equal", (index, Affine(const=value).expr)), usual=True)
+        value = int(evaluate(form, self.example or {}))
+        self.decide(Op("equal", (form.expr, Const(value))), usual=True)
         return value
 
     def assume(self, condition: Expr) -> None:

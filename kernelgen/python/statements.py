@@ -1,14 +1,13 @@
 """Running Python's statements on symbolic values."""
 
 import ast
-import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
-from kernelgen.errors import LimitError, ParseError
+from kernelgen.errors import ParseError
 from kernelgen.frontend.builder import between
 from kernelgen.frontend.reducers import Reduction
 from kernelgen.ir.affine import affine, constant
@@ -16,31 +15,27 @@ from kernelgen.ir.expr import FALSE, Access, Const, Expr, Reduce, Var, all_of
 from kernelgen.python import stand_ins
 from kernelgen.python.arithmetic import stored_in
 from kernelgen.python.arrays import assign, length_of, whole_array
-from kernelgen.python.emitter import Emitter
-from kernelgen.python.expressions import Evaluator, closure_of, computed
-from kernelgen.python.flow import RESULT, RETURNED, assigned, flow_of, has_flag
-from kernelgen.python.folding import fold
-from kernelgen.python.frames import Closure, Frame, arrays_in, lasting
-from kernelgen.python.generators import function_for
+from kernelgen.python.expressions import Evaluator
+from kernelgen.python.flow import RESULT, assigned
+from kernelgen.python.folding import inliner_of
+from kernelgen.python.frames import lasting
 from kernelgen.python.indexing import as_value, subscripted
 from kernelgen.python.loops import Loop
-from kernelgen.python.numba_helpers import converted, declared_signature
-from kernelgen.python.python_builtins import element_or_view, extremum, steps_of, unpacked
-from kernelgen.python.reducer_calls import results_of, term_of, term_or_identity
-from kernelgen.python.reductions import require_elements
+from kernelgen.python.python_builtins import steps_of, unpacked
+from kernelgen.python.reducer_calls import results_of, term_or_identity
 from kernelgen.python.values import (
     UNDEFINED,
     Array,
     FrozenList,
     Grid,
-    Method,
     Steps,
     as_expr,
+    as_tuple,
     describe,
+    element_or_view,
     is_static,
 )
 
-_DEEPEST_CALL = 40
 _ITERATORS = ("zip", "enumerate", "reversed", "ndindex")
 _ADVICE: dict[type[ast.AST], tuple[str, str]] = {
     ast.Try: ("`try`", "Test for the case with `if`."),
@@ -62,44 +57,6 @@ class Raised(Exception):
 class Executor(Evaluator):
     depth = 0
     """Of the calls that are being inlined."""
-
-    def inline(self, closure: Closure, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
-        return self.enter(closure, _arguments(closure, args, keywords))
-
-    def inline_numbas(self, dispatcher: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
-        emitter, closure = self.emitter, closure_of(dispatcher.py_func, self.outside)
-        arguments = _arguments(closure, args, keywords)
-        signature = declared_signature(emitter, dispatcher, list(arguments.values()))
-        if signature is None:
-            return self.enter(closure, arguments, is_numbas=True)
-        for name, numba_type in zip(arguments, signature.args, strict=True):
-            arguments[name] = converted(emitter, arguments[name], numba_type)
-        result = self.enter(closure, arguments, is_numbas=True)
-        return converted(emitter, result, signature.return_type)
-
-    def enter(self, closure: Closure, arguments: Mapping[str, Any], is_numbas: bool = False) -> Any:
-        if self.depth > _DEEPEST_CALL:
-            raise LimitError(
-                f"helpers call each other more than {_DEEPEST_CALL} deep. Make a recursion a loop."
-            )
-        (node, file), emitter = closure.definition, self.emitter
-        expanded = (line.number for line in emitter.hindsight.expanded if line.file == file.name)
-        flow = flow_of(node, frozenset(expanded))
-        frame = Frame(
-            emitter,
-            closure,
-            flow,
-            frozenset(emitter.arrays),
-            is_numbas or self.frame.is_under_numba,
-        )
-        frame.values = {RETURNED: False, **dict.fromkeys(map(has_flag, frame.flow.doubtful), False)}
-        for name, value in arguments.items():
-            frame.bind(name, value)
-        callee = Executor(emitter, self.outside, frame)
-        callee.depth, name = self.depth + 1, emitter.target_name
-        callee.run(frame.flow.body)
-        emitter.target_name = name
-        return frame.read(RESULT)
 
     def run(self, statements: Sequence[ast.stmt]) -> None:
         file = self.frame.closure.definition.file
@@ -137,22 +94,23 @@ class Executor(Evaluator):
 
     def _require(self, condition: Expr | bool, error: ast.expr | None, kind: Any = None) -> None:
         """What types and sizes decide is raised as in Python, before anything runs."""
-        emitter = self.emitter
-        if not emitter.is_conditional and isinstance(condition, Expr):
-            verdict = emitter.sizes.decide(condition, usual=True)
-            condition = condition if verdict is None else verdict
+        emitter, condition = self.emitter, self._decided(condition, usual=True)
         if condition is False and not emitter.is_conditional:
             raise Raised(self._exception(error, kind))
         if condition is not True:
             emitter.require(FALSE if condition is False else condition)
 
+    def _decided(self, condition: Expr | bool, usual: bool) -> Expr | bool:
+        """The condition's value, if the sizes give it and each call comes here."""
+        if self.emitter.is_conditional or isinstance(condition, bool):
+            return condition
+        verdict = self.emitter.sizes.decide(condition, usual)
+        return condition if verdict is None else verdict
+
     def _exception(self, node: ast.expr | None, kind: Any) -> BaseException:
         if kind is None:
-            kind = (
-                self.evaluate(node.func if isinstance(node, ast.Call) else node)
-                if node
-                else RuntimeError
-            )
+            raised = node.func if isinstance(node, ast.Call) else node
+            kind = self.evaluate(raised) if raised else RuntimeError
             node = node.args[0] if isinstance(node, ast.Call) and node.args else None
         message = node.value if isinstance(node, ast.Constant) else node and ast.unparse(node)
         exception: BaseException = kind(message) if message else kind()
@@ -252,13 +210,9 @@ class Executor(Evaluator):
 
     def _branch(self, node: ast.If) -> None:
         frame, condition = self.frame, self.test(node.test)
-        if isinstance(condition, Expr) and not self.emitter.is_conditional:
-            raises = [
-                any(isinstance(s, ast.Raise) for s in side) for side in (node.body, node.orelse)
-            ]
-            if any(raises):
-                verdict = self.emitter.sizes.decide(condition, usual=not raises[0])
-                condition = condition if verdict is None else verdict
+        raises = [any(isinstance(s, ast.Raise) for s in side) for side in (node.body, node.orelse)]
+        if any(raises):
+            condition = self._decided(condition, usual=not raises[0])
         if isinstance(condition, bool):
             self.run(node.body if condition else node.orelse)
             return
@@ -270,13 +224,8 @@ class Executor(Evaluator):
             self.run(statements)
             return {name: frame.values.get(name, UNDEFINED) for name in names}
 
-        def reachable() -> set[str]:
-            held = arrays_in(tuple(before.get(name) for name in live if name not in names))
-            return {*frame.older_arrays, *(str(array.buffer) for array in held)}
-
-        merged = self.choose(
-            condition, [partial(side, node.body), partial(side, node.orelse)], reachable
-        )
+        sides = partial(side, node.body), partial(side, node.orelse)
+        merged = self.choose(condition, sides, partial(frame.reachable, before, live - {*names}))
         frame.values = dict(before)
         for name, value in merged.items():
             is_home = value is frame.homes.get(name)
@@ -339,44 +288,11 @@ class Executor(Evaluator):
         condition = self.test(ast.BoolOp(ast.And(), list(tests)))
         return Const(condition) if isinstance(condition, bool) else condition
 
-    def consume(self, function: Any, call: ast.Call) -> Any:
-        name = function.__name__
-        if call.keywords and [(name, k.arg) for k in call.keywords] != [("sum", "start")]:
-            raise ParseError(f"in a kernel, '{name}' takes no keywords. Write a loop.")
-        arguments = [*call.args, *(keyword.value for keyword in call.keywords)]
-        if name in ("min", "max") and (
-            len(arguments) != 1 or isinstance(arguments[0], ast.Starred)
-        ):
-            return self._extremum_of(function, tuple(self.evaluate_all(arguments)))
-        if not 1 <= len(arguments) <= 1 + (name == "sum"):
-            raise ParseError(f"'{name}' cannot take {len(arguments)} arguments.")
-        first = arguments[0]
-        is_generator = isinstance(first, ast.GeneratorExp | ast.ListComp)
-        items = self.evaluate(first.generators[0].iter if is_generator else first)  # type: ignore[attr-defined]
-        if name in ("min", "max") and isinstance(items, tuple) and not is_generator:
-            return self._extremum_of(function, items)
-        outer = self.frame.closure
-        definition = outer.definition._replace(node=function_for(name, first))
-        given = {
-            "%items": items,
-            "%start": self.evaluate(arguments[1]) if arguments[1:] else 0,
-            "%pick": Method(extremum, (name,)),
-            "%first": Method(_first_item),
-        }
-        return self.enter(Closure(definition, {}, outer.function, self.frame), given)
-
-    def _extremum_of(self, function: Any, items: tuple[Any, ...]) -> Any:
-        if is_static(items):
-            return computed(function, items)
-        return reduce(partial(extremum, self.emitter, function.__name__), items)
-
     def reduce_generator(self, reduction: Reduction, node: ast.GeneratorExp | ast.ListComp) -> Any:
-        emitter, frame, older = self.emitter, self.frame, set(self.emitter.variables)
+        emitter, older = self.emitter, set(self.emitter.variables)
         domains: dict[str, Expr] = {}
         tests: list[Expr] = []
-        outer = frame.values, frame.homes
-        frame.values, frame.homes = dict(frame.values), {}
-        with emitter.builder.capture() as nodes, ExitStack() as known:
+        with self._own_scope(), emitter.builder.capture() as nodes, ExitStack() as known:
             for clause in node.generators:
                 steps = steps_of(emitter, self.evaluate(clause.iter))
                 if tests and (steps.stop - steps.start).reads_data:
@@ -388,11 +304,10 @@ class Executor(Evaluator):
                 for test in clause.ifs:
                     tests.append(as_expr(self.test(test)))
                     known.enter_context(emitter.under(tests[-1]))
-            term = term_of(reduction, self.evaluate(node.elt))
-        frame.values, frame.homes = outer
+            term = reduction.term(list(map(as_expr, as_tuple(self.evaluate(node.elt)))))
         if tests:
             term = term_or_identity(emitter, reduction, all_of(tests), term)
-        inlined = fold(nodes, older, "the generator of a reducer")
+        inlined = inliner_of(nodes, older, "the generator of a reducer")
         state = Reduce(reduction.monoid, tuple(domains), tuple(domains.values()), term)
         return results_of(emitter, reduction, inlined(state))
 
@@ -423,6 +338,7 @@ class Executor(Evaluator):
         return FrozenList(items)
 
     def tabulate(self, node: ast.ListComp) -> Any:
+        """A list that is only there to be made an array, and so may have any length."""
         emitter, (clause, *others) = self.emitter, node.generators
         if others or clause.ifs:
             return self.comprehension(node)
@@ -435,16 +351,11 @@ class Executor(Evaluator):
         with self._own_scope(), emitter.loops((length,)) as (at,):
             item = self._list_item(node, steps.item((steps.start + affine(at)).expr))
             row = whole_array(emitter, item)
-            if not all(
-                extent.names <= emitter.sizes.names and not extent.reads_data
-                for extent in row.shape
-            ):
+            if not all(map(emitter.sizes.determine, row.shape)):
                 raise ParseError(
                     "the items of this list may differ in shape. Fill an array in a loop."
                 )
-            table = emitter.allocate(
-                emitter.target_name, (length, *row.shape), emitter.type_of(row)
-            )
+            table = emitter.allocate((length, *row.shape), emitter.type_of(row))
             assign(emitter, subscripted(emitter, table, at), row)
         return table
 
@@ -470,16 +381,6 @@ def _is_iterator(node: ast.expr) -> bool:
     return isinstance(node, ast.GeneratorExp)
 
 
-def _first_item(emitter: Emitter, items: Any) -> tuple[Any]:
-    if isinstance(items, tuple) and items:
-        return (items[0],)
-    axes = items.axes if isinstance(items, Grid) else (steps_of(emitter, items),)
-    for steps in axes:
-        require_elements(emitter, steps.stop - steps.start)
-    firsts = tuple(steps.item(steps.start.expr) for steps in axes)
-    return (firsts if isinstance(items, Grid) else firsts[0],)
-
-
 def _iname_for(target: ast.expr, steps: Steps) -> str:
     """The loop's own variable, if that counts."""
     item = steps.item(Var("%step"))
@@ -487,30 +388,3 @@ def _iname_for(target: ast.expr, steps: Steps) -> str:
         target, item = target.elts[0], item[0]
     counts = isinstance(item, Expr) and not isinstance(item, Access)
     return target.id if counts and isinstance(target, ast.Name) and target.id != "_" else "step"
-
-
-def _arguments(closure: Closure, args: Sequence[Any], keywords: dict[str, Any]) -> dict[str, Any]:
-    node = closure.definition.node
-    if node.args.kwarg:
-        raise ParseError(
-            f"a kernel's function cannot take `**{node.args.kwarg.arg}`. Name each one."
-        )
-    kinds = inspect.Parameter
-    groups = {
-        kinds.POSITIONAL_ONLY: node.args.posonlyargs,
-        kinds.POSITIONAL_OR_KEYWORD: node.args.args,
-        kinds.VAR_POSITIONAL: [node.args.vararg] if node.args.vararg else [],
-        kinds.KEYWORD_ONLY: node.args.kwonlyargs,
-    }
-    parameters = [
-        inspect.Parameter(arg.arg, kind, default=closure.defaults.get(arg.arg, kinds.empty))
-        for kind, group in groups.items()
-        for arg in group
-    ]
-    try:
-        bound = inspect.Signature(parameters).bind(*args, **keywords)
-    except TypeError as error:
-        name = getattr(node, "name", "the lambda").lstrip("_")
-        raise ParseError(f"'{name}' cannot be called like this: {error}.") from None
-    bound.apply_defaults()
-    return dict(bound.arguments)

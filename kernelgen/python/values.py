@@ -95,9 +95,8 @@ UNDEFINED = Undefined()
 
 def is_number(value: object) -> bool:
     """Whether it is a number that is known already."""
-    return isinstance(value, int | float | complex | np.generic) and not isinstance(
-        value, str | bytes
-    )
+    is_text = isinstance(value, str | bytes)
+    return isinstance(value, int | float | complex | np.generic) and not is_text
 
 
 def is_scalar(value: object) -> bool:
@@ -158,5 +157,14 @@ def like_tuple(original: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
     return type(original)(*items) if hasattr(original, "_fields") else type(original)(items)
 
 
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    """For what may be one value or several."""
+    return value if isinstance(value, tuple) else (value,)
+
+
 def subscripts_in(key: Any) -> tuple[Any, ...]:
     return key if isinstance(key, tuple) and not isinstance(key, FrozenList) else (key,)
+
+
+def element_or_view(array: Array) -> Any:
+    return array if array.shape else array.element(())
