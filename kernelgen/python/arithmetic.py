@@ -107,7 +107,7 @@ def known_dtype(given: Any) -> str:
 
 
 @implements(np.astype, method="astype")
-def astype(emitter: Emitter, value: Any, dtype: Any, copy: bool = True) -> Any:
+def astype(emitter: Emitter, value: Any, dtype: Any, *, copy: bool = True) -> Any:
     name = known_dtype(dtype)
     if not copy and isinstance(value, Array) and emitter.type_of(value) == name:
         return value

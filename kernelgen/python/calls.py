@@ -93,7 +93,7 @@ class Call:
 class _Constant:
     """An argument that is part of the kernel: None, a bool, a dtype, a function or any object."""
 
-    key: Hashable
+    key: object
     value: Any = field(compare=False)
 
 

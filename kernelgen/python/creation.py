@@ -9,7 +9,7 @@ import numpy as np
 
 from kernelgen.errors import ParseError
 from kernelgen.ir.affine import constant
-from kernelgen.ir.dtypes import numpy_dtype, promoted
+from kernelgen.ir.dtypes import kind, numpy_dtype, promoted
 from kernelgen.ir.expr import Const, Expr, Op
 from kernelgen.python.arithmetic import OpenDType, astype, dtype_from, operate
 from kernelgen.python.arrays import as_array, assign, copied, make_range, whole_array
@@ -55,7 +55,7 @@ def _filled(fill: Any, emitter: Emitter, shape: Any, dtype: Any = None, order: s
 
 
 def _filled_like(
-    fill: Any, emitter: Emitter, a: Any, dtype: Any = None, order: str = "K", shape: Any = None
+    fill: Any, emitter: Emitter, a: Any, dtype: Any = None, order: str = "K", *, shape: Any = None
 ) -> Array:
     model = whole_array(emitter, a)
     shape = tuple(extent.expr for extent in model.shape) if shape is None else shape
@@ -140,10 +140,18 @@ def _arange(emitter: Emitter, *ends: Any, dtype: Any = None) -> Any:
 
 @implements(np.linspace)
 def _linspace(
-    emitter: Emitter, start: Any, stop: Any, num: Any = 50, endpoint: bool = True, dtype: Any = None
+    emitter: Emitter,
+    start: Any,
+    stop: Any,
+    num: Any = 50,
+    endpoint: Any = True,
+    *,
+    dtype: Any = None,
 ) -> Any:
     (length,) = shape_from(emitter, num)
     first, last = (emitter.snapshot(as_expr(end), "end") for end in (start, stop))
+    name = None if dtype is None else dtype_from(dtype)
+    is_whole = name is not None and kind(name) in "iu"
     gaps = Op("maximum", ((length - bool(endpoint)).expr, Const(1)))
     step = emitter.snapshot(Op("divide", (Op("subtract", (last, first)), gaps)), "step")
 
@@ -151,7 +159,7 @@ def _linspace(
         value = Op("add", (Op("stored", (Op("multiply", (index[0], step)),)), first))
         if endpoint:
             value = Op("where", (Op("equal", (index[0], gaps)), last, value))
-        return Op("cast", (value,), None if dtype is None else dtype_from(dtype))
+        return Op("cast", (Op("floor", (value,)) if is_whole else value,), name)
 
     return Array((length,), element)
 

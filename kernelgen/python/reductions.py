@@ -136,7 +136,7 @@ def _as_floats(emitter: Emitter, a: Any, dtype: Any = None) -> Array:
 
 @implements(np.mean, method="mean")
 def _mean(
-    emitter: Emitter, a: Any, axis: Any = None, dtype: Any = None, keepdims: bool = False
+    emitter: Emitter, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
 ) -> Any:
     array = _as_floats(emitter, a, dtype)
     total = reduce_array("sum", emitter, array, axis, keepdims=keepdims)
@@ -144,7 +144,9 @@ def _mean(
 
 
 @implements(np.var, method="var")
-def _var(emitter: Emitter, a: Any, axis: Any = None, ddof: Any = 0, keepdims: bool = False) -> Any:
+def _var(
+    emitter: Emitter, a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: bool = False
+) -> Any:
     array = _as_floats(emitter, a)
     mean = _mean(emitter, array, axis, keepdims=axis is not None)
     total = _sum_of_squares(emitter, operate(emitter, "subtract", array, mean), axis, keepdims)
@@ -160,8 +162,10 @@ def _sum_of_squares(emitter: Emitter, array: Array, axis: Any, keepdims: bool) -
 
 
 @implements(np.std, method="std")
-def _std(emitter: Emitter, a: Any, axis: Any = None, ddof: Any = 0, keepdims: bool = False) -> Any:
-    return call_ufunc("sqrt", emitter, _var(emitter, a, axis, ddof, keepdims))
+def _std(
+    emitter: Emitter, a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: bool = False
+) -> Any:
+    return call_ufunc("sqrt", emitter, _var(emitter, a, axis, ddof=ddof, keepdims=keepdims))
 
 
 @implements(np.linalg.norm)

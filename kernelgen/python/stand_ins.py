@@ -235,23 +235,23 @@ def _average(a: Any, axis: Any = None, weights: Any = None) -> Any:
 
 
 @stands_for(np.ptp)
-def _ptp(a: Any, axis: Any = None, keepdims: bool = False) -> Any:
+def _ptp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     return np.max(a, axis, keepdims=keepdims) - np.min(a, axis, keepdims=keepdims)
 
 
 @stands_for(np.nansum)
-def _nansum(a: Any, axis: Any = None, keepdims: bool = False) -> Any:
+def _nansum(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     return np.sum(np.where(a != a, False, a), axis, keepdims=keepdims)
 
 
 @stands_for(np.nanmean)
-def _nanmean(a: Any, axis: Any = None, keepdims: bool = False) -> Any:
+def _nanmean(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     total = np.nansum(a, axis, keepdims=keepdims) * 1.0
     return total / np.sum(a == a, axis, keepdims=keepdims).astype(total.dtype)
 
 
 @stands_for(np.nanmax)
-def _nanmax(a: Any, axis: Any = None, keepdims: bool = False) -> Any:
+def _nanmax(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     if a.dtype.kind in "biu":
         return np.max(a, axis, keepdims=keepdims)
     greatest = np.max(np.where(a != a, -np.inf, a), axis, keepdims=keepdims)
@@ -259,7 +259,7 @@ def _nanmax(a: Any, axis: Any = None, keepdims: bool = False) -> Any:
 
 
 @stands_for(np.nanmin)
-def _nanmin(a: Any, axis: Any = None, keepdims: bool = False) -> Any:
+def _nanmin(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     if a.dtype.kind in "biu":
         return np.min(a, axis, keepdims=keepdims)
     least = np.min(np.where(a != a, np.inf, a), axis, keepdims=keepdims)

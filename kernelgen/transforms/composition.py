@@ -103,7 +103,9 @@ def _rename_variables(knl: Kernel, names: Mapping[str, str]) -> Kernel:
         temporaries=renamed(knl.source.temporaries),
         indices=tuple(map(new, knl.source.indices)),
     )
-    return knl.with_schedule(temporaries=renamed(knl.temporaries)).with_each_statement(
+    cached = tuple((new(name), cells) for name, cells in knl.schedule.cached_updates)
+    knl = knl.with_schedule(temporaries=renamed(knl.temporaries), cached_updates=cached)
+    return knl.with_each_statement(
         lambda s: replace(s, loops=tuple(loop._replace(flag=new(loop.flag)) for loop in s.loops))
     )
 

@@ -49,6 +49,7 @@ EXPRESSIONS = {
     "pads": "np.pad(a, 1), np.pad(x, (2, 1), 'wrap'), np.pad(a, 1, mode='edge'), np.repeat(x, 2)",
     "new": "np.zeros((n, 2)), np.ones_like(k), np.full(n, 2), np.arange(n), np.arange(9, n, -2)",
     "grids": "np.linspace(0, x[0], n), np.arange(0, 1, 0.25), np.eye(n), np.meshgrid(x, y[:2])[1]",
+    "whole steps": "np.linspace(-1, 1, n + 1, dtype=int)",
     "literals": "np.array([x[0], 1, n]), np.array([[1, 2], [3, 4]]) @ a[:2], np.tril(a), "
     "np.diag(x)",
     "sorts": "np.sort(a, 0), k.argsort()",
@@ -128,6 +129,14 @@ def test_expressions(text):
 @pytest.mark.parametrize("text", STATEMENTS.values(), ids=STATEMENTS)
 def test_statements(text):
     as_python(jitted(text), **ARGUMENTS)
+
+
+@pytest.mark.parametrize(
+    "call", ["np.nansum(a, 0, float)", "a.mean(0, None, x)", "np.ptp(a, 0, x)"]
+)
+def test_an_option_by_position_is_not_taken_for_another(call):
+    with pytest.raises(kg.ParseError, match="too many positional"):
+        jitted(f"return {call}")(**ARGUMENTS)
 
 
 def test_each_call_gets_numpys_rules_for_its_own_sizes():

@@ -69,3 +69,8 @@ def test_parts_in_another_order_than_the_sources_are_checked():
     knl = kg.make_kernel("{[i]: 1<=i<n}", "x[i] = x[i-1]")
     with pytest.raises(kg.ScheduleError):
         kg.verify(kg.partition_iname(knl, "i", "i >= 3"))
+
+
+def test_a_renamed_array_keeps_its_cached_cells():
+    knl = kg.cache_updates(kg.make_kernel("{[i]: 0<=i<n}", "h[c[i] % 8] += 1 {atomic}"), "h", 8)
+    assert "blocks cache 8 cells of counts" in str(kg.rename_argument(knl, "h", "counts"))
