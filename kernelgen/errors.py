@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from importlib import import_module
+from typing import Any
 
 
 class KernelgenError(Exception):
@@ -68,3 +70,14 @@ def reading(what: str, error_type: type[KernelgenError] = ParseError) -> Iterato
         yield
     except ParseError as error:
         raise error_type(f"cannot read {what}: {error}") from None
+
+
+def import_optional(
+    module: str, extra: str, error_type: type[KernelgenError] = KernelgenError
+) -> Any:
+    """A module that one of kernelgen's extras brings."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        cure = f"Install kernelgen's `{extra}` extra: pip install '.[{extra}]'."
+        raise error_type(f"{module} cannot be loaded ({error}). {cure}") from None

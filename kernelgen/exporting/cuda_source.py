@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from kernelgen.exporting.interface import Interface
 from kernelgen.exporting.source import Source, call_of, describe_variant
 from kernelgen.ir.dtypes import INDEX
-from kernelgen.ir.expr import Access, Const, Expr, Var, rewriter
+from kernelgen.ir.expr import Access, Expr, Var, rewriter
 from kernelgen.lower.host_plan import HostPlan
-from kernelgen.lower.program import ERROR_FLAG, Body, DoWhile, For, Launch, TensorMap
+from kernelgen.lower.program import ERROR_FLAG, Body, DoWhile, For, Launch, TensorMap, counts_of
 from kernelgen.targets.cuda import CudaWriter
 from kernelgen.targets.expressions import PREFIX
 from kernelgen.targets.gpu import dynamic_bytes
@@ -199,9 +199,7 @@ class _Launches:
 
     def _launch(self, launch: Launch) -> Lines:
         for name, loops in (("kg_grid", launch.grid), ("kg_block", launch.block)):
-            counts = {loop.axis: loop.count for loop in loops}
-            shape = (self.show(counts.get(axis, Const(1))) for axis in range(3))
-            yield f"int64_t {name}[] = {{{', '.join(shape)}}};"
+            yield f"int64_t {name}[] = {{{', '.join(map(self.show, counts_of(loops)))}}};"
         yield "if (kg_grid[0] > 0 && kg_grid[1] > 0 && kg_grid[2] > 0"
         yield "    && kg_block[0] > 0 && kg_block[1] > 0 && kg_block[2] > 0) {"
         if launch.resident:

@@ -12,7 +12,6 @@ from kernelgen.gradients.blocks import (
     add_to,
     always_evaluated,
     assign,
-    largest_replacer,
     when,
 )
 from kernelgen.gradients.derivatives import NoDerivative, Share, find_shares
@@ -20,7 +19,7 @@ from kernelgen.gradients.gathers import only_if
 from kernelgen.gradients.state import State
 from kernelgen.gradients.steps import refusal
 from kernelgen.ir import source
-from kernelgen.ir.expr import Access, Const, Expr, fold, walk
+from kernelgen.ir.expr import Access, Const, Expr, fold, largest_replacer, walk
 from kernelgen.ir.source import Assign, Block, Node
 
 

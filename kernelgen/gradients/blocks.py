@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import partial
 
 from kernelgen.analysis.ranges import Span, in_terms_of, span
 from kernelgen.gradients.gathers import Outside
@@ -84,16 +84,6 @@ def renamed(block: Block, names: Mapping[str, str], *leading: Expr) -> Block:
     """The block with new names for some variables, and `leading` before their subscripts."""
     rename = access_rewriter(names, lambda old, index: Access(names[old.array], (*leading, *index)))
     return source.rewritten(block, rename) if names else block
-
-
-def largest_replacer(values: Mapping[Expr, Expr]) -> Callable[[Expr], Expr]:
-    """A function that replaces the largest parts of an expression that have `values`."""
-
-    @cache
-    def visit(node: Expr) -> Expr:
-        return values.get(node) or node.rebuild(tuple(map(visit, node.children)))
-
-    return visit
 
 
 def always_evaluated(values: Iterable[Expr]) -> set[Expr]:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count, groupby
 
-from kernelgen.gradients.blocks import in_loops, largest_replacer, over_box, with_each
+from kernelgen.gradients.blocks import in_loops, over_box, with_each
 from kernelgen.gradients.definitions import Definition, element_of
 from kernelgen.gradients.gathers import axis_names, loop_domains
 from kernelgen.ir import source
@@ -17,6 +17,7 @@ from kernelgen.ir.expr import (
     Var,
     all_of,
     is_op,
+    largest_replacer,
     negate,
     nodes_of,
     rewriter,

@@ -10,7 +10,7 @@ import numpy as np
 
 from kernelgen.analysis import arguments
 from kernelgen.analysis.sizes import shape_of, solve_sizes
-from kernelgen.errors import ArgumentError, KernelgenError, ScheduleError
+from kernelgen.errors import ArgumentError, ScheduleError, import_optional
 from kernelgen.interop.dask_layers import Layer
 from kernelgen.interop.stages import split_into_stages
 from kernelgen.interop.tile_tasks import Builder, check_chunk, once_ready, overlap
@@ -37,11 +37,9 @@ def to_dask(
     The loops that run along chunked axes are tiled. Each worker gives the kernel of a tile to
     `schedule(knl, device, sizes)` and compiles it, once, for `device` or else for its own default.
     """
-    try:
-        import dask.array as da
-        from dask.base import tokenize
-    except ImportError:
-        raise KernelgenError("Dask is not installed. Install kernelgen's `dask` extra.") from None
+    da = import_optional("dask.array", "dask")
+    from dask.base import tokenize
+
     arguments.require_kernel(knl)
     builder = Builder(device, schedule, tokenize(schedule))
 

@@ -1,13 +1,12 @@
 """`to_torch` and `to_jax`, which import their frameworks."""
 
 from collections.abc import Callable, Mapping
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 
 from kernelgen.analysis.arguments import require_kernel
-from kernelgen.errors import KernelgenError
+from kernelgen.errors import import_optional
 from kernelgen.ir.cached import cached
 from kernelgen.ir.kernel import Kernel
 from kernelgen.runtime.arrays import DeviceArray
@@ -25,7 +24,7 @@ def to_torch(
     With `inplace`, it changes those that the kernel writes. A kernel with no tags, and its
     derivatives, go through `schedule(knl, device, sizes)`.
     """
-    _require("torch")
+    import_optional("torch", "torch")
     from kernelgen.interop.torch_functions import TorchFunction
 
     return TorchFunction(require_kernel(knl), schedule, bool(inplace))
@@ -36,15 +35,10 @@ def to_jax(knl: Kernel, schedule: Scheduler = autoschedule) -> Callable[..., Any
 
     It is called and scheduled like the function of `to_torch`, and returns new arrays.
     """
-    _require("jax")
+    import_optional("jax", "jax")
     from kernelgen.interop.jax_functions import JaxFunction
 
     return JaxFunction(require_kernel(knl), schedule)
-
-
-def _require(package: str) -> None:
-    if find_spec(package) is None:
-        raise KernelgenError(f"{package} is not installed. Install kernelgen's `{package}` extra.")
 
 
 class TracedKernel:

@@ -7,7 +7,7 @@ import numpy as np
 
 from kernelgen.analysis.arguments import require_kernel
 from kernelgen.analysis.types import Typer, checked_dtypes
-from kernelgen.errors import ArgumentError
+from kernelgen.errors import ArgumentError, import_optional
 from kernelgen.ir import source
 from kernelgen.ir.affine import Affine, constraints_of, substitution, without_rules
 from kernelgen.ir.dtypes import is_narrow, kind, numpy_dtype, strong, widened
@@ -56,10 +56,7 @@ def to_loopy(knl: Kernel) -> Any:
     Its inputs need dtypes. Every conversion is explicit, so the arithmetic stays numpy's. loopy
     does not clear the outputs that it allocates.
     """
-    try:
-        lp = import_module("loopy")
-    except ImportError:
-        raise ArgumentError("to_loopy needs loopy. Install kernelgen's `loopy` extra.") from None
+    lp = import_optional("loopy", "loopy", ArgumentError)
     return _Exporter(with_rules_expanded(require_kernel(knl)), lp).result()
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from functools import lru_cache, partial, reduce
+from functools import cache, lru_cache, partial, reduce
 from threading import RLock
 from typing import Any, ClassVar, Self, TypeGuard, TypeVar, cast
 from weakref import ref
@@ -363,6 +363,16 @@ def rewriter(rule: Rewriter) -> Rewriter:
 
 def replacer(replacements: Mapping[_Node, Expr]) -> Rewriter:
     return rewriter(lambda node: replacements.get(cast(_Node, node), node))
+
+
+def largest_replacer(values: Mapping[Expr, Expr]) -> Rewriter:
+    """A function that replaces the largest parts of an expression that have `values`."""
+
+    @cache
+    def visit(node: Expr) -> Expr:
+        return values.get(node) or node.rebuild(tuple(map(visit, node.children)))
+
+    return visit
 
 
 def access_rewriter(

@@ -1,6 +1,7 @@
 """Where an element lies: its flat offset in global memory, or its place in a swizzled tile."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 
 from kernelgen.analysis.accesses import subscript_form
 from kernelgen.ir.affine import Affine
@@ -11,15 +12,21 @@ from kernelgen.lower.building import arithmetic, number, plus, times
 LowerIndex = Callable[[Affine], Expr]
 
 
-def flat_subscript(array: Variable, subscripts: Sequence[Expr], index: LowerIndex) -> Expr:
-    flat: Expr = number(0)
-    if array.strides is None:
-        for axis in array.axis_order:
-            flat = plus(times(flat, index(array.padded_shape[axis])), subscripts[axis])
-    else:
-        for subscript, stride in zip(subscripts, array.strides, strict=True):
-            flat = plus(flat, times(subscript, index(stride)))
+def flattened(subscripts: Sequence[Expr], extents: Sequence[Expr]) -> Expr:
+    """The offset in a row-major array. The first extent does not matter."""
+    flat = subscripts[0] if subscripts else number(0)
+    for subscript, extent in zip(subscripts[1:], extents[1:], strict=True):
+        flat = plus(times(flat, extent), subscript)
     return flat
+
+
+def flat_subscript(array: Variable, subscripts: Sequence[Expr], index: LowerIndex) -> Expr:
+    if array.strides is not None:
+        return reduce(plus, [number(0), *map(times, subscripts, map(index, array.strides))])
+    order = array.axis_order
+    return flattened(
+        [subscripts[at] for at in order], [index(array.padded_shape[at]) for at in order]
+    )
 
 
 def swizzled_subscripts(

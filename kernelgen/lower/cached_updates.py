@@ -21,9 +21,8 @@ from kernelgen.lower.program import (
     Launch,
     Node,
     Store,
-    descendants,
-    expressions,
     rewrite_nodes,
+    users_of,
 )
 from kernelgen.lower.statements import conjunction
 
@@ -46,9 +45,8 @@ def _is_only_added_to(env: Environment, body: Body, array: str) -> bool:
         return all(array not in operand.arrays for operand in (node.value, *node.target.index))
 
     buffer = env.buffers[array]
-    users = (n for n in descendants(body) if any(array in e.arrays for e in expressions(n)))
     is_plain = kind(buffer.dtype) in "iuf" and itemsize(buffer.dtype) >= 4
-    return is_plain and buffer.space == "global" and all(map(adds, users))
+    return is_plain and buffer.space == "global" and all(map(adds, users_of(array, body)))
 
 
 def _through_a_cache(env: Environment, body: Body, array: str, cells: int) -> Body:

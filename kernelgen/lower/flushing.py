@@ -24,9 +24,8 @@ from kernelgen.lower.program import (
     Store,
     VectorStore,
     arrays_in,
-    descendants,
-    expressions,
     rewrite_nodes,
+    users_of,
 )
 
 _RUN = 64
@@ -43,11 +42,6 @@ def flush_long_sums(env: Environment, launch: Launch) -> Launch:
             flush = _Flusher(env, name).flushed_loop
             launch = replace(launch, body=rewrite_nodes(launch.body, flush))
     return launch
-
-
-def _users(body: Body, name: str) -> list[Node]:
-    nodes = descendants(body)
-    return [node for node in nodes if any(name in expr.arrays for expr in expressions(node))]
 
 
 def _added_cell(node: Node, name: str) -> Access | None:
@@ -92,11 +86,11 @@ class _Flusher:
         """The code for an outermost loop that only adds to the accumulator."""
         if not isinstance(node, For | DoWhile):
             return None
-        users = _users((node,), self.name)
+        users = users_of(self.name, (node,))
         if not users or not all(_added_cell(user, self.name) for user in users):
             return None
         code, _ = self._with_flushes((node,))
-        if not _users(code, self.total):
+        if not users_of(self.total, code):
             return (node,)
         # Minus zero changes nothing that it is added to.
         start = self._for_each_cell(lambda part, total: [Store(total, Const(-0.0, _FLOAT))])
@@ -127,7 +121,7 @@ class _Flusher:
         return tuple(nodes), terms
 
     def _for(self, loop: For) -> tuple[Body, int]:
-        cells = [_added_cell(user, self.name) for user in _users(loop.body, self.name)]
+        cells = [_added_cell(user, self.name) for user in users_of(self.name, loop.body)]
         body, terms = self._with_flushes(loop.body)
         loop, count = replace(loop, body=body), _most_iterations(loop)
         is_unrolled = loop.kind in ("unrolled", "simd")

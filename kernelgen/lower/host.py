@@ -1,8 +1,10 @@
 """The program that the passes start from: the host's loops, around launches that hold outlines."""
 
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
 
+from kernelgen.analysis.aliases import Aliases
 from kernelgen.analysis.types import checked_dtypes
 from kernelgen.check.checker import Proof
 from kernelgen.ir.affine import Affine
@@ -31,29 +33,34 @@ from kernelgen.lower.values import Values
 from kernelgen.lower.wide_sums import copy_launch, wide_dtype, widen_sums
 
 
-@dataclass(frozen=True)
-class Variation:
-    """What a call decides about the code. These are the keywords of `lower`."""
+class Variant(NamedTuple):
+    """The facts about a call that its code depends on. `plan_host` applies the first three."""
 
-    check_bounds: bool = True
+    dtypes: tuple[tuple[str, str], ...] = ()
+    strided: tuple[tuple[str, tuple[bool, ...]], ...] = ()
+    """The arrays whose strides are not the declared ones, and which of their strides are 1."""
+    aliases: Aliases = ()
     aligned: bool = True
-    """Whether every array will start on a multiple of 16 bytes."""
+    """Whether every array starts on a multiple of 16 bytes."""
+    long_sums: frozenset[str] = frozenset()
+    """The variables whose sums have too many terms for plain float32."""
+    tensor_maps: bool = True
+    """Whether the arrays are laid out as TMA needs."""
     wide_indices: bool = False
     """Whether inames and sizes may need more than 32 bits."""
-    long_sums: Collection[str] = ()
-    """The variables whose sums have too many terms for plain float32."""
+    check_bounds: bool = True
 
 
 class Host:
     """Makes the first `program`, and the `environments` of its launches, by their numbers."""
 
     def __init__(
-        self, proof: Proof, lengths: Mapping[str, Affine], machine: Machine, variation: Variation
+        self, proof: Proof, lengths: Mapping[str, Affine], machine: Machine, variant: Variant
     ) -> None:
-        self._lengths, self._machine, self._aligned = lengths, machine, variation.aligned
+        self._lengths, self._machine, self._aligned = lengths, machine, variant.aligned
         dtypes = checked_dtypes(proof.placement.knl)
         buffers = make_buffers(proof, dtypes)
-        self._rings = asynchronous_rings(proof, lengths, machine, buffers)
+        self._rings = asynchronous_rings(proof, lengths, machine, buffers, variant.tensor_maps)
         self._fragments = {each.tile: each for each in fragments_in(proof, lengths, machine)}
         by_tma = {ring.tile.name for ring in self._rings if ring.plan.via == "tma"}
         if by_tma or self._fragments:
@@ -64,10 +71,10 @@ class Host:
 
         integer_sums = find_integer_sums(proof.placement) if machine.capability else {}
         for name, is_long in integer_sums.items():
-            if not is_known_long(name, is_long, variation.long_sums):
+            if not is_known_long(name, is_long, variant.long_sums):
                 buffers[name] = replace(buffers[name], dtype="int32")
         sums = find_sums(proof.placement, {name: b.dtype for name, b in buffers.items()}, machine)
-        self._flushed, widened = choose_cures(sums, variation.long_sums, machine)
+        self._flushed, widened = choose_cures(sums, variant.long_sums, machine)
         twins: dict[str, str] = {}
         if widened:
             proof, twins = widen_sums(proof, widened)
@@ -78,8 +85,8 @@ class Host:
 
         knl, self.proof = proof.placement.knl, proof
         domains = {statement.domain for statement in knl.statements}
-        wide_indices = variation.wide_indices or any(c.reads_data for d in domains for c in d)
-        self.symbols = Symbols(knl, dtypes, buffers, Guards(variation.check_bounds), wide_indices)
+        wide_indices = variant.wide_indices or any(c.reads_data for d in domains for c in d)
+        self.symbols = Symbols(knl, dtypes, buffers, Guards(variant.check_bounds), wide_indices)
         set_open_extents(self.symbols)
 
         self.environments: dict[int, Environment] = {}

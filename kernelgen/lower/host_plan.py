@@ -25,24 +25,11 @@ from kernelgen.ir.expr import Const, Expr, Op, all_of, array_renamer
 from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.unfold import with_rules_expanded
 from kernelgen.ir.variable import Size, Variable
+from kernelgen.lower.host import Variant
 from kernelgen.lower.lower import lower
 from kernelgen.lower.machine import Machine
 from kernelgen.lower.magnitude import MOST_IN_32_BITS, Bound, Magnitudes, value_of
 from kernelgen.lower.program import Program, TensorMap
-
-
-class Variant(NamedTuple):
-    """The facts about a call that its code depends on."""
-
-    dtypes: tuple[tuple[str, str], ...] = ()
-    strided: tuple[tuple[str, tuple[bool, ...]], ...] = ()
-    """The arrays whose strides are not the declared ones, and which of their strides are 1."""
-    aligned: bool = True
-    """Whether every array starts on a multiple of 16 bytes."""
-    aliases: Aliases = ()
-    long_sums: frozenset[str] = frozenset()
-    tensor_maps: bool = True
-    wide_indices: bool = False
 
 
 class Allocation(NamedTuple):
@@ -109,14 +96,14 @@ class HostPlan:
         return sites_by_array(self.knl.statements)
 
 
-def plan_host(knl: Kernel, machine: Machine, variant: Variant, check_bounds: bool) -> HostPlan:
+def plan_host(knl: Kernel, machine: Machine, variant: Variant) -> HostPlan:
     knl = with_rules_expanded(with_call_dtypes(knl, dict(variant.dtypes)))
     knl, stride_sizes = _pass_strides_as_sizes(knl, variant)
     narrowed = narrowed_arguments(knl, infer_dtypes(knl))
     if variant.aliases:
         check_aliases(with_rules_expanded(unscheduled(knl)), variant.aliases)
         knl = _merge_aliases(knl, variant.aliases)
-    program = _lower_variant(knl, machine, variant, check_bounds)
+    program = _lower_variant(knl, machine, variant)
     check_parameter_count(len(program.parameters))
     tensor_maps = [each for launch in program.launches for each in launch.tensor_maps]
     scratch, magnitudes = tuple(_scratch(program)), Magnitudes(knl.sizes)
@@ -177,16 +164,9 @@ def _merge_aliases(knl: Kernel, aliases: Aliases) -> Kernel:
     return knl.rewritten(array_renamer(dict(aliases)))
 
 
-def _lower_variant(knl: Kernel, machine: Machine, variant: Variant, check_bounds: bool) -> Program:
+def _lower_variant(knl: Kernel, machine: Machine, variant: Variant) -> Program:
     try:
-        return lower(
-            knl,
-            machine if variant.tensor_maps else replace(machine, tensor_maps=False),
-            check_bounds=check_bounds,
-            aligned=variant.aligned,
-            wide_indices=variant.wide_indices,
-            long_sums=variant.long_sums,
-        )
+        return lower(knl, machine, variant)
     except ScheduleError as error:
         if not variant.aliases:
             raise

@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from kernelgen.ir.collector import collector_paused
 from kernelgen.ir.kernel import Kernel
@@ -18,7 +17,7 @@ from kernelgen.lower.fetches import join_fetches
 from kernelgen.lower.flat_blocks import flatten_block
 from kernelgen.lower.flushing import flush_long_sums
 from kernelgen.lower.grids import balance_blocks, number_tiles
-from kernelgen.lower.host import Host, Variation, list_parameters
+from kernelgen.lower.host import Host, Variant, list_parameters
 from kernelgen.lower.in_place import add_in_place
 from kernelgen.lower.loops import derive_loops
 from kernelgen.lower.machine import Machine
@@ -72,13 +71,11 @@ LAUNCH_PASSES: tuple[LaunchPass, ...] = (
 """In order. A pass that has nothing to do on a machine, or for a launch, returns it as it is."""
 
 
-def run_passes(
-    knl: Kernel, machine: Machine, variation: Variation
-) -> Iterator[tuple[str, Program]]:
+def run_passes(knl: Kernel, machine: Machine, variant: Variant) -> Iterator[tuple[str, Program]]:
     """Each pass's name, and the program after it. Later passes go on changing its buffers."""
     proof, lengths = plan(knl, machine)
     check_instructions(proof, machine)
-    host = Host(proof, lengths, machine, variation)
+    host = Host(proof, lengths, machine, variant)
     program = host.program
     yield "outline", program
     for each in LAUNCH_PASSES:
@@ -98,7 +95,6 @@ def _apply(each: LaunchPass, environments: Mapping[int, Environment], node: Node
 
 
 @collector_paused()
-def lower(knl: Kernel, machine: Machine, **variation: Any) -> Program:
-    """The keywords are those of `Variation`."""
-    ((_, program),) = deque(run_passes(knl, machine, Variation(**variation)), maxlen=1)
+def lower(knl: Kernel, machine: Machine, variant: Variant = Variant()) -> Program:  # noqa: B008
+    ((_, program),) = deque(run_passes(knl, machine, variant), maxlen=1)
     return program

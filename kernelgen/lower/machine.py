@@ -28,8 +28,6 @@ class Machine:
     has_float64: bool = True
     capability: int = 0
     """A CUDA device's compute capability, times ten."""
-    tensor_maps: bool = True
-    """Whether the call's arrays are laid out as TMA needs."""
 
 
 MACHINES = {

@@ -261,6 +261,12 @@ class Program:
         return (expr.dtype if isinstance(expr, Op | Const) else None) or INDEX
 
 
+def counts_of(loops: Iterable[HardwareLoop]) -> list[Expr]:
+    """The extents of a grid or a block along the three axes."""
+    counts = {loop.axis: loop.count for loop in loops}
+    return [counts.get(axis, Const(1, INDEX)) for axis in range(3)]
+
+
 def host_nodes(body: Body) -> Iterator[Node]:
     """The launches and the loops around them."""
     for node in body:
@@ -287,28 +293,19 @@ def descendants(body: Body) -> Iterator[Node]:
 
 def expressions(node: Node) -> tuple[Expr, ...]:
     """The node's own expressions, without those of its bodies."""
-    match node:
-        case Atomic(old=Access() as old):
-            return node.target, node.value, old
-        case Store() | Atomic() | VectorStore():
-            return node.target, node.value
-        case VectorCopy():
-            return node.target, node.source
-        case Declare():
-            return () if node.value is None else (node.value,)
-        case Let():
-            return (node.value,)
-        case Intrinsic():
-            values = (getattr(node, each.name) for each in fields(node))
-            parts = chain.from_iterable(v if type(v) is tuple else (v,) for v in values)
-            return tuple(part for part in parts if isinstance(part, Expr))
-        case For():
-            return node.start, node.stop
-        case If() | DoWhile():
-            return (node.condition,)
-        case Launch():
-            return tuple(e for loop in (*node.grid, *node.block) for e in (loop.start, loop.count))
-    return ()
+    if isinstance(node, Let):
+        return (node.value,)
+    if isinstance(node, Launch):
+        return tuple(e for loop in (*node.grid, *node.block) for e in (loop.start, loop.count))
+    parts: Iterable[object] = vars(node).values()
+    if isinstance(node, Intrinsic):
+        parts = chain.from_iterable(part if type(part) is tuple else (part,) for part in parts)
+    return tuple([part for part in parts if isinstance(part, Expr)])
+
+
+def users_of(name: str, body: Body) -> list[Node]:
+    """The nodes whose own expressions use a variable."""
+    return [node for node in descendants(body) if any(name in e.arrays for e in expressions(node))]
 
 
 def arrays_in(body: Iterable[Node]) -> frozenset[str]:

@@ -65,11 +65,15 @@ def rings_in(placement: Placement) -> Iterator[Ring]:
 
 
 def asynchronous_rings(
-    proof: Proof, lengths: Mapping[str, Affine], machine: Machine, buffers: Mapping[str, Buffer]
+    proof: Proof,
+    lengths: Mapping[str, Affine],
+    machine: Machine,
+    buffers: Mapping[str, Buffer],
+    tma: bool,
 ) -> list[Ring]:
     """The rings that this machine fills asynchronously, each with the way that it does.
 
-    One that finds no room in its launch's local memory is left to be spilled.
+    `tma` allows TMA. One that finds no room in its launch's local memory is left to be spilled.
     """
     placement, rings = proof.placement, []
     taken: Counter[int] = Counter()
@@ -80,7 +84,7 @@ def asynchronous_rings(
         taken[launch] += tile.element_count * itemsize(tile.dtype)
         if ring.tile.element_count.terms or taken[launch] > machine.local_bytes:
             continue
-        if ring.plan.via == "tma" and not _can_use_tma(proof, lengths, machine, ring):
+        if ring.plan.via == "tma" and not (tma and _can_use_tma(proof, lengths, machine, ring)):
             ring = replace(ring, plan=ring.plan._replace(via="async"))
         rings.append(ring)
     return rings
@@ -93,7 +97,6 @@ def _can_use_tma(proof: Proof, lengths: Mapping[str, Affine], machine: Machine, 
     threads = prod(length.const for length in block)
     return (
         machine.capability >= 90
-        and machine.tensor_maps
         and ring.plan.ahead < ring.plan.stages <= _MOST_TMA_STAGES
         # The producer runs far ahead, so nothing in its launch may change its source.
         and all(knl.statements[at].target.array != ring.source for at in members)

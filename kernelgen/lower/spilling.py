@@ -13,6 +13,7 @@ from kernelgen import limits
 from kernelgen.ir.affine import affine
 from kernelgen.ir.dtypes import itemsize
 from kernelgen.ir.expr import Access, Const, Expr, Var, access_rewriter
+from kernelgen.lower.addresses import flattened
 from kernelgen.lower.building import arithmetic, number, plus, times
 from kernelgen.lower.environment import Environment
 from kernelgen.lower.outline import thread_number
@@ -137,9 +138,8 @@ class _Scratch:
         copied_wide = arrays_in(n for n in descendants(body) if isinstance(n, VectorCopy))
 
         def move(node: Access, index: tuple[Expr, ...]) -> Access:
-            buffer, offset = self.arrays[node.array], index[0]
-            for subscript, extent in zip(index[1:], buffer.shape[1:], strict=True):
-                offset = plus(times(offset, extent), subscript)
+            buffer = self.arrays[node.array]
+            offset = flattened(index, buffer.shape)
             slab, copies = self._slab(buffer), self._copies(buffer)
             if copies is not number(1) and node.array in copied_wide:
                 offset = plus(times(self.thread, slab), offset)

@@ -15,7 +15,7 @@ from kernelgen.ir.affine import (
     within,
 )
 from kernelgen.ir.dtypes import INDEX, is_tuple, itemsize
-from kernelgen.ir.expr import Access, Const, Expr, Op, Var, is_op, walk
+from kernelgen.ir.expr import Access, Const, Expr, Op, Var, is_op, largest_replacer, walk
 from kernelgen.ir.statement import Statement
 from kernelgen.ir.variable import ArrayArgument, Control
 from kernelgen.lower.building import number, vector_at
@@ -159,7 +159,7 @@ def _with_wide_accesses(
 
     loads: list[Node] = []
     stores: list[Node] = []
-    registers: dict[Expr, Access] = {}
+    registers: dict[Expr, Expr] = {}
     for access in in_memory:
         dtype, chunk = env.buffers[access.array].dtype, _chunk(env, access, lanes)
         name = env.symbols.add_buffer(f"{access.array}_lanes", dtype, "private", count)
@@ -172,10 +172,7 @@ def _with_wide_accesses(
             if access is target:
                 stores.append(VectorCopy(at(access, lane), held, chunk, line))
 
-    def in_registers(node: Expr) -> Expr:
-        return registers.get(node) or node.rebuild(tuple(map(in_registers, node.children)))
-
-    arithmetic = rewrite_expressions((store,), in_registers)
+    arithmetic = rewrite_expressions((store,), largest_replacer(registers))
     return (*loads, lane_loop(env, lanes, arithmetic, independent=True), *stores)
 
 

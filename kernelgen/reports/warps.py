@@ -1,7 +1,6 @@
 """Following one warp through a program, to see which addresses its threads use together."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from math import prod
 from typing import NamedTuple
 
@@ -9,6 +8,7 @@ from kernelgen.ir.dtypes import itemsize
 from kernelgen.ir.evaluate import evaluate
 from kernelgen.ir.expr import Access, Expr, is_op
 from kernelgen.ir.source import Line
+from kernelgen.lower.addresses import flattened
 from kernelgen.lower.machine import WARP
 from kernelgen.lower.program import (
     Atomic,
@@ -127,16 +127,11 @@ class WarpTrace:
                 if buffer.space in ("global", "local") and access.index:
                     size = itemsize(buffer.dtype)
                     count = node.count if isinstance(node, VectorCopy) and access is end else 1
-                    with suppress(_Unknown):
-                        offsets = {at: size * self._element(access, users[at]) for at in users}
+                    element = flattened(access.index, buffer.shape)
+                    places = {lane: _value(element, known) for lane, known in users.items()}
+                    offsets = {lane: size * at for lane, at in places.items() if at is not None}
+                    if len(offsets) == len(users):
                         yield Request(node.line, access, writes, size * count, offsets)
-
-    def _element(self, access: Access, known: dict[str, int]) -> int:
-        element = _sure_value(access.index[0], known)
-        extents = self.program.buffers[access.array].shape[1:]
-        for subscript, extent in zip(access.index[1:], extents, strict=False):
-            element = element * _sure_value(extent, known) + _sure_value(subscript, known)
-        return element
 
 
 def _reads(expr: Expr, lanes: Lanes) -> Iterator[tuple[Expr, Lanes]]:
@@ -152,16 +147,6 @@ def _reads(expr: Expr, lanes: Lanes) -> Iterator[tuple[Expr, Lanes]]:
             parts[at] = expr.args[at], {n: lanes[n] for n in lanes if tests[n] != shunned}
     for part in parts:
         yield from _reads(*part)
-
-
-class _Unknown(Exception):
-    """The sizes and the loops do not decide this value."""
-
-
-def _sure_value(expr: Expr, known: Mapping[str, int]) -> int:
-    if (value := _value(expr, known)) is None:
-        raise _Unknown
-    return value
 
 
 def _value(expr: Expr, known: Mapping[str, int]) -> int | None:

@@ -10,7 +10,8 @@ from kernelgen.analysis.sizes import solve_sizes
 from kernelgen.errors import ArgumentError
 from kernelgen.ir.evaluate import evaluate
 from kernelgen.ir.kernel import Kernel
-from kernelgen.lower.host_plan import Allocation, HostPlan, Variant, plan_host
+from kernelgen.lower.host import Variant
+from kernelgen.lower.host_plan import Allocation, HostPlan, plan_host
 from kernelgen.runtime.arrays import DeviceArray
 from kernelgen.runtime.cache import kept_source
 from kernelgen.runtime.device import Device, Executable, Options
@@ -28,7 +29,7 @@ class Build(NamedTuple):
 
 
 def build_variant(knl: Kernel, device: Device, options: Options, variant: Variant) -> Build:
-    inputs = knl, device.machine, variant, options.check_bounds
+    inputs = knl, device.machine, variant._replace(check_bounds=options.check_bounds)
     lower = partial(plan_host, *inputs)
     plan = cached_object(("host plan", *inputs), lower) if options.keeps_plans else lower()
     if options.debug:
@@ -75,8 +76,7 @@ def check_call(
         {name: int(numbers[name]) for name in knl.sizes & numbers.keys()},
         {name: layout.strides for name, layout in layouts.items()},
     )
-    variant = _variant_for(knl, numbers, layouts, sizes)._replace(aliases=aliases)
-    plan, executable = build(variant)
+    plan, executable = build(_variant_for(knl, numbers, layouts, sizes)._replace(aliases=aliases))
     for size, (name, axis) in plan.stride_sizes.items():
         sizes[size] = layouts[name].strides[axis]
     unaligned = {name for name, layout in layouts.items() if not layout.aligned}
@@ -106,7 +106,7 @@ def _variant_for(
         if not is_as_declared and 0 not in layout.shape:
             strided[name] = tuple(stride == 1 for stride in layout.strides)
     aligned = all(layout.aligned for layout in layouts.values())
-    return Variant(tuple(sorted(dtypes.items())), tuple(sorted(strided.items())), aligned)
+    return Variant(tuple(sorted(dtypes.items())), tuple(sorted(strided.items())), aligned=aligned)
 
 
 def _new_array(allocation: Allocation, device: Device, sizes: Mapping[str, int]) -> NewArray:

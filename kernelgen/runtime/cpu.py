@@ -132,8 +132,8 @@ class CpuDevice(Device):
     def is_aligned(self, handle: Handle) -> bool:
         return True
 
-    def can_use_host_memory(self, is_read: bool) -> bool:
-        return True
+    def handle_on_host(self, cell: HostArray, is_read: bool) -> Handle:
+        return cell.ctypes.data
 
     def upload(self, handle: Handle, data: HostArray) -> None:
         self.copy(handle, data.ctypes.data, data.nbytes)

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from kernelgen.errors import DeviceError
-from kernelgen.ir.cached import cached
-from kernelgen.lower.machine import MACHINES, Machine
+from kernelgen.lower.machine import MACHINES
 from kernelgen.lower.program import Program
 from kernelgen.runtime.cuda_context import (
     Context,
@@ -80,6 +79,12 @@ class CudaDevice(Device):
         probe = compile_cuda(_PROBE, architecture_for(self.capability))
         self.context = self._open_context()
         load_module(self.context, probe)
+        self.machine = replace(
+            MACHINES[self.target],
+            capability=self.capability,
+            local_bytes=self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            multiprocessors=self.attribute("MULTIPROCESSOR_COUNT"),
+        )
         self.streams = Streams(self.context, most_kept=self.handle.total_memory() // 8)
         self._lent: dict[int, _Lent] = {}
         """By the `id` of the pool that they came from."""
@@ -94,30 +99,16 @@ class CudaDevice(Device):
     def attribute(self, name: str) -> int:
         return int(self.handle.get_attribute(getattr(self.driver.device_attribute, name)))
 
-    @cached
-    def machine(self) -> Machine:
-        room = self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        return replace(
-            MACHINES[self.target],
-            capability=self.capability,
-            local_bytes=room,
-            multiprocessors=self.multiprocessors,
-        )
-
-    @cached
-    def multiprocessors(self) -> int:
-        return self.attribute("MULTIPROCESSOR_COUNT")
-
     def info(self) -> DeviceInfo:
         lanes = 64 if self.capability in (60, 70, 72, 75, 80) else 128
-        flops = 2e3 * self.attribute("CLOCK_RATE") * lanes * self.multiprocessors
+        flops = 2e3 * self.attribute("CLOCK_RATE") * lanes * self.machine.multiprocessors
         bus_bytes = self.attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
         bandwidth = 2e3 * self.attribute("MEMORY_CLOCK_RATE") * bus_bytes
         return DeviceInfo(
             self.id,
             self.handle.name(),
             self.handle.total_memory(),
-            self.multiprocessors,
+            self.machine.multiprocessors,
             flops,
             capability=self.capability,
             find_bandwidth=lambda: bandwidth,
@@ -152,8 +143,8 @@ class CudaDevice(Device):
             self.streams.order_after_all()
             pool += blocks
 
-    def can_use_host_memory(self, is_read: bool) -> bool:
-        return not is_read
+    def handle_on_host(self, cell: HostArray, is_read: bool) -> Handle:
+        return None if is_read else cell.ctypes.data
 
     def host_bytes(self, size: int) -> HostArray:
         """With unified addressing, kernels reach page-locked memory at the host's address."""

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
-from kernelgen.errors import DeviceError
+from kernelgen.errors import DeviceError, import_optional
 from kernelgen.runtime.forks import claim_driver
 
 _CURE = "Install kernelgen's `cuda` extra: pip install '.[cuda]'."
@@ -38,11 +38,7 @@ def pycuda() -> Any:
 
 @cache
 def bindings() -> Any:
-    try:
-        from cuda.bindings import driver
-    except ImportError as error:
-        raise DeviceError(f"cuda-bindings cannot be loaded ({error}). {_CURE}") from None
-    return driver
+    return import_optional("cuda.bindings.driver", "cuda", DeviceError)
 
 
 def checked(result: tuple[Any, ...]) -> Any:

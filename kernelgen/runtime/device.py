@@ -210,13 +210,12 @@ class Device(ABC):
                 sleep(min(waited / 100, _LONGEST_NAP))
         self.may_run_for_ever = self.is_abandoned = False
 
-    def can_use_host_memory(self, is_read: bool) -> bool:
-        """Whether kernels can write to `host_bytes`, and with `is_read` also read them quickly."""
-        return False
-
     def handle_on_host(self, cell: HostArray, is_read: bool) -> Handle:
-        """What a kernel takes to use a word of `host_bytes` where it lies. None if it cannot."""
-        return cell.ctypes.data if self.can_use_host_memory(is_read) else None
+        """What a kernel takes to use a word of `host_bytes` where it lies.
+
+        None if it cannot write there or, with `is_read`, cannot read there quickly.
+        """
+        return None
 
     def host_bytes(self, size: int) -> HostArray:
         """Host memory of the kind that this device copies fastest."""

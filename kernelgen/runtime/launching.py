@@ -23,6 +23,7 @@ from kernelgen.lower.program import (
     Launch,
     Node,
     Program,
+    counts_of,
     descendants,
     expressions,
     host_nodes,
@@ -212,5 +213,5 @@ def _steps(body: Body, values: dict[str, int], element: _Reader = lambda *_: 0) 
 
 
 def _shape(loops: tuple[HardwareLoop, ...], values: Mapping[str, int]) -> Shape:
-    counts = {loop.axis: evaluate(loop.count, values) for loop in loops}
-    return counts.get(0, 1), counts.get(1, 1), counts.get(2, 1)
+    x, y, z = (evaluate(count, values) for count in counts_of(loops))
+    return x, y, z

@@ -2,16 +2,7 @@
 
 from kernelgen.ir.expr import Const, is_op, walk
 from kernelgen.lower.building import arithmetic, vector_at
-from kernelgen.lower.program import (
-    Atomic,
-    DoWhile,
-    For,
-    HardwareLoop,
-    If,
-    Launch,
-    Node,
-    VectorStore,
-)
+from kernelgen.lower.program import DoWhile, For, HardwareLoop, If, Launch, Node, VectorStore
 from kernelgen.targets import dialects
 from kernelgen.targets.expressions import SUM
 from kernelgen.targets.writer import Lines, Writer, entry_name, indented
@@ -86,8 +77,6 @@ class CWriter(Writer):
             yield from self._launch(node)
         elif isinstance(node, VectorStore):
             yield self._vector_store(node)
-        elif isinstance(node, Atomic):
-            yield self.atomic(node)
 
     def _launch(self, launch: Launch) -> Lines:
         if not launch.grid:

@@ -44,15 +44,6 @@ class CudaWriter(GpuWriter):
         start = entry_name(self.program, launch)
         yield from self.signature(start, launch.indices, launch.exchanged, more)
 
-    def block_index(self, axis: int) -> str:
-        return f"blockIdx.{'xyz'[axis]}"
-
-    def thread_index(self, axis: int) -> str:
-        return f"threadIdx.{'xyz'[axis]}"
-
-    def block_count(self) -> str:
-        return "gridDim.x"
-
     def barrier(self) -> str:
         return "__syncthreads();"
 

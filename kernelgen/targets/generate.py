@@ -1,13 +1,12 @@
 """`generate_source` and `show_passes`."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from kernelgen.errors import ArgumentError, did_you_mean
 from kernelgen.ir.collector import collector_paused
 from kernelgen.ir.kernel import Kernel
-from kernelgen.lower.host import Variation
+from kernelgen.lower.host import Variant
 from kernelgen.lower.lower import lower, run_passes
 from kernelgen.lower.machine import MACHINES, Machine
 from kernelgen.lower.printing import format_program
@@ -53,12 +52,10 @@ def generate_source(
     With `debug`, `#line` directives name the kernel's own lines.
     """
     machine = _machine_for(target)
-    lower_variant = partial(
-        lower, knl, machine, check_bounds=check_bounds, wide_indices=wide_indices
-    )
-    program = lower_variant()
+    variant = Variant(check_bounds=check_bounds, wide_indices=wide_indices)
+    program = lower(knl, machine, variant)
     if long_sums and program.long_sums:
-        program = lower_variant(long_sums=set(program.long_sums))
+        program = lower(knl, machine, variant._replace(long_sums=frozenset(program.long_sums)))
     if debug:
         program = replace(program, listing=f"{knl.name}.kg")
     return source_of(program, target, Style())
@@ -70,7 +67,7 @@ def show_passes(knl: Kernel, target: str = "cuda") -> dict[str, Source]:
     Each is also tested against the rules that a program must keep.
     """
     machine, texts = _machine_for(target), {}
-    for name, program in run_passes(knl, machine, Variation()):
+    for name, program in run_passes(knl, machine, Variant()):
         validate(program, machine, is_finished=False)
         texts[name] = Source(format_program(program))
     validate(program, machine)

@@ -7,7 +7,6 @@ from kernelgen.ir.dtypes import INDEX, itemsize
 from kernelgen.ir.expr import Access, Const, Expr
 from kernelgen.lower.building import arithmetic, number
 from kernelgen.lower.program import (
-    Atomic,
     Barrier,
     Body,
     Buffer,
@@ -20,6 +19,7 @@ from kernelgen.lower.program import (
     Node,
     Program,
     VectorCopy,
+    counts_of,
     descendants,
     expressions,
 )
@@ -53,12 +53,8 @@ def dynamic_bytes(program: Program, launch: Launch) -> int:
 
 def fixed_block(launch: Launch) -> tuple[int, ...] | None:
     """The threads along the three axes, unless they depend on the sizes."""
-    block = [1, 1, 1]
-    for loop in launch.block:
-        if not isinstance(loop.count, Const):
-            return None
-        block[loop.axis] = int(loop.count.value.real)
-    return tuple(block)
+    block = [int(count.value.real) for count in counts_of(launch.block) if isinstance(count, Const)]
+    return tuple(block) if len(block) == 3 else None
 
 
 class GpuWriter(Writer):
@@ -70,16 +66,6 @@ class GpuWriter(Writer):
     @abstractmethod
     def kernel_head(self) -> Lines:
         """The attributes and the signature."""
-
-    @abstractmethod
-    def block_index(self, axis: int) -> str: ...
-
-    @abstractmethod
-    def thread_index(self, axis: int) -> str: ...
-
-    @abstractmethod
-    def block_count(self) -> str:
-        """Along the grid's first axis."""
 
     @abstractmethod
     def barrier(self) -> str: ...
@@ -146,15 +132,15 @@ class GpuWriter(Writer):
         stride: Expr | None = None
         for loop in self.launch.grid:
             if not self.style.flat_grid:
-                yield loop, self.block_index(loop.axis)
+                yield loop, self.dialect.block_index[loop.axis]
                 continue
-            place = f"({self.show.type(INDEX)}){self.block_index(0)}"
+            place = f"({self.show.type(INDEX)}){self.dialect.block_index[0]}"
             if stride:
                 place += f" / {self.show(stride, PREFIX)}"
             yield loop, f"{place} % {self.show(loop.count, PREFIX)}"
             stride = arithmetic("multiply", stride, loop.count) if stride else loop.count
         for loop in self.launch.block:
-            yield loop, self.thread_index(loop.axis)
+            yield loop, self.dialect.thread_index[loop.axis]
 
     def _from_start(self, loop: HardwareLoop, place: str) -> str:
         if loop.start is number(0):
@@ -167,13 +153,11 @@ class GpuWriter(Writer):
 
     def loop_step(self, loop: For) -> str:
         if loop.kind == "strided":
-            return f"{self.names[loop.iname]} += {self.block_count()}"
+            return f"{self.names[loop.iname]} += {self.dialect.block_count}"
         return super().loop_step(loop)
 
     def special(self, node: Node) -> Lines:
         match node:
-            case Atomic():
-                yield self.atomic(node)
             case Barrier():
                 yield self.barrier()
             case VectorCopy(target, source, count):

@@ -32,15 +32,6 @@ class OpenCLWriter(GpuWriter):
     def _has_one_thread(self) -> bool:
         return fixed_block(self.launch) == (1, 1, 1)
 
-    def block_index(self, axis: int) -> str:
-        return f"get_group_id({axis})"
-
-    def thread_index(self, axis: int) -> str:
-        return f"get_local_id({axis})"
-
-    def block_count(self) -> str:
-        return "get_num_groups(0)"
-
     def barrier(self) -> str:
         if self._has_one_thread():
             return "; // A barrier, of one thread."

@@ -148,6 +148,9 @@ class Writer(ABC):
             match node:
                 case Store():
                     yield self.assignment(node.target, node.value)
+                case Atomic():
+                    call = atomic_call(self.show, node)
+                    yield f"{self.show(node.old)} = {call};" if node.old else f"{call};"
                 case Declare():
                     value = "" if node.value is None else f" = {self.show(node.value)}"
                     yield f"{self.declaration(node.name)}{value};"
@@ -179,10 +182,6 @@ class Writer(ABC):
 
     def loop_condition(self, loop: DoWhile) -> str:
         return self.show(loop.condition)
-
-    def atomic(self, node: Atomic) -> str:
-        call = atomic_call(self.show, node)
-        return f"{self.show(node.old)} = {call};" if node.old else f"{call};"
 
     def loop_step(self, loop: For) -> str:
         return f"++{self.names[loop.iname]}"

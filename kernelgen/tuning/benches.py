@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
@@ -25,30 +24,20 @@ _USUAL_WORKERS = 4
 """Each holds its own copy of the arrays on the device."""
 
 
-class Bench(ABC):
-    @abstractmethod
-    def ask(self, question: Callable[[], Answer]) -> Answer:
-        """What a function returns on a machine that has the device."""
-
-    @abstractmethod
-    def outcomes(
-        self, problem: bytes, points: Iterator[Parameters], patience: Callable[[], float]
-    ) -> Outcomes:
-        """Try the points. Each is taken as late as it can be, as it may depend on the others."""
-
-
-class LocalBench(Bench):
+class LocalBench:
     """Candidates are built together, and then timed one by one on a machine at rest."""
 
     def __init__(self, workers: int | None) -> None:
         self.count = workers or min(core_count(), _USUAL_WORKERS)
 
     def ask(self, question: Callable[[], Answer]) -> Answer:
+        """What a function returns on a machine that has the device."""
         return question()
 
     def outcomes(
         self, problem: bytes, points: Iterator[Parameters], patience: Callable[[], float]
     ) -> Outcomes:
+        """Try the points. Each is taken as late as it can be, as it may depend on the others."""
         with ThreadPoolExecutor(self.count) as threads, ExitStack() as cleanup:
             workers = [cleanup.enter_context(closing(Worker(problem))) for _ in range(self.count)]
             while batch := list(zip(workers, islice(points, self.count), strict=False)):
@@ -60,7 +49,7 @@ class LocalBench(Bench):
                     yield failure or worker.time(point, allowed), allowed
 
 
-class ExecutorBench(Bench):
+class ExecutorBench:
     """Each task starts a process for its candidate, so that a crash spares the executor."""
 
     def __init__(self, executor: Any, workers: int | None) -> None:
@@ -102,6 +91,9 @@ class ExecutorBench(Bench):
                     return
                 future = ended.get()
                 yield future.result(), running.pop(future)
+
+
+Bench = LocalBench | ExecutorBench
 
 
 @contextmanager

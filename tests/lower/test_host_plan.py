@@ -4,14 +4,15 @@ import pytest
 
 import kernelgen as kg
 from kernelgen.ir.evaluate import evaluate
-from kernelgen.lower.host_plan import Variant, plan_host
+from kernelgen.lower.host import Variant
+from kernelgen.lower.host_plan import plan_host
 from kernelgen.lower.machine import MACHINES
 
 FLOATS = Variant(dtypes=(("x", "float32"),))
 
 
 def planned(knl, variant=FLOATS):
-    return plan_host(knl, MACHINES["cuda"], variant, check_bounds=True)
+    return plan_host(knl, MACHINES["cuda"], variant)
 
 
 def test_requirements_and_allocations():
