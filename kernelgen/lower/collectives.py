@@ -145,7 +145,9 @@ class _Combiner:
         name = self.env.symbols.add_buffer(f"{self.total.array}s", self.dtype, "local", cells)
 
         def cell(rank: Affine) -> Access:
-            return Access(name, (self.values.index(self.group * self.members + rank),))
+            # Neighbouring threads take neighbouring banks.
+            by_group, by_rank = self.group * self.members + rank, rank * self.groups + self.group
+            return Access(name, (self.values.index(by_group if self.adjacent else by_rank),))
 
         nodes: list[Node] = [Store(cell(self.rank), self.total), Barrier()]
         most = cells if self.members.terms else self.members.const

@@ -16,9 +16,10 @@ from kernelgen.ir.variable import ArrayArgument, UserTemporary
 from kernelgen.schedule.cost import ACCESS, STORE_AND_LOAD, calls_functions, operation_cycles
 from kernelgen.schedule.draft import Draft
 from kernelgen.schedule.judge import Judge
+from kernelgen.schedule.products import product_in
 from kernelgen.schedule.survey import Freedom, Region, Survey, inner_loops
 from kernelgen.transforms.inlining import assignment_to_subst
-from kernelgen.transforms.renaming import rename_iname
+from kernelgen.transforms.renaming import fuse_loops, rename_iname
 
 _MOST_INLINED_CYCLES, _LONGEST_CHAIN = 100, 4
 """The time to inline a chain grows with the cube of its length, and fusion will do as well."""
@@ -260,3 +261,42 @@ def _fuse(bands: Sequence[Sequence[str]], draft: Draft) -> None:
     for band in bands[1:]:
         for old, new in zip(band, bands[0], strict=True):
             draft.call(rename_iname, old, new, existing_ok=True)
+
+
+def fuse_sums(draft: Draft, judge: Judge) -> Draft:
+    """On a GPU, a point's reductions share a pass over memory if none waits for another."""
+    regions = judge.survey(draft).regions() if judge.machine.has_threads else ()
+    passes = (each for region in regions if region.below[1:] for each in _passes(region))
+    return judge.best(draft, [[partial(_share_pass, each)] for each in passes if each[1:]])
+
+
+def _passes(region: Region) -> list[list[Sequence[str]]]:
+    """For each pass, the loops of each of its reductions."""
+    survey, statements = region.survey, region.survey.knl.statements
+    passes: list[list[Sequence[str]]] = []
+    # By domain: the number of the latest pass, and the position of its first statement.
+    latest: dict[frozenset[Affine], tuple[int, int]] = {}
+    for node in region.below:
+        update = statements[node.first]
+        loops = update.inames[update.loops.index(node.loop) :]
+        is_plain = all(survey.freedom[i] == Freedom.REDUCTION and survey.lengths[i] for i in loops)
+        if node.first != node.last or not is_plain or product_in(region, node):
+            continue
+        numbered = substitution({iname: variable(f"%{at}") for at, iname in enumerate(loops)})
+        domain = frozenset(c.rewritten(numbered) for c in update.domain)
+        number, first = latest.get(domain, (len(passes), 0))
+        if not first or any(s.target.array in update.reads for s in statements[first : node.first]):
+            latest[domain] = len(passes), node.first
+            passes.append([loops])
+        else:
+            passes[number].append(loops)
+    return passes
+
+
+def _share_pass(loops: Sequence[Sequence[str]], draft: Draft) -> None:
+    draft.comment("These reductions share one pass.")
+    for own in loops[1:]:
+        for old, new in zip(own, loops[0], strict=True):
+            if old != new:
+                draft.call(rename_iname, old, new, existing_ok=True)
+    draft.call(fuse_loops, ",".join(loops[0]))

@@ -17,7 +17,7 @@ from kernelgen.schedule.product_recipes import product_recipes
 from kernelgen.schedule.products import VECTOR_BYTES, product_in
 from kernelgen.schedule.ragged import only_fails
 from kernelgen.schedule.survey import Freedom, Region, inner_loops, power_of_two
-from kernelgen.schedule.tilings import LATENCY
+from kernelgen.schedule.tilings import LATENCY, memory_cycles
 from kernelgen.transforms.blocks import cache_updates, group_blocks
 from kernelgen.transforms.data import add_prefetch, buffer_array
 from kernelgen.transforms.layout import pad_array
@@ -34,6 +34,9 @@ _TILE_BYTES = 16 << 10
 _MOST_PLANES = 64
 """A block has no more threads along its third axis."""
 _MOST_UNROLLED = 1100
+_BYTES_ALONE = 32
+"""What a multiprocessor gets from memory in a cycle, where few of them ask."""
+_SECTOR_BYTES, _L2_BYTES = 32, 32 << 20
 _CACHED_BYTES = 1 << 20
 """What is broadcast from a larger array than this does not stay in the caches by itself."""
 
@@ -122,7 +125,9 @@ class _Layout:
                 return 1
         return 1 if self.in_one_block else draft.choose("vector", widest, 1, 2 * widest)
 
-    def _pieces(self, draft: Draft, inames: Sequence[str], threads: int, step: int) -> int:
+    def _pieces(
+        self, draft: Draft, inames: Sequence[str], threads: int, block: int, step: int
+    ) -> int:
         """Among how many blocks to share long inner loops, if `threads` would not fill the GPU."""
         survey = self.region.survey
         outermost = {node.loop.iname for node in self.region.below}
@@ -134,10 +139,16 @@ class _Layout:
             return 1
         steps = min(survey.points([iname]) // step for iname in inames)
         most = min(self.full // threads, steps // 2)
-        # What the pieces save must pay for the launch that combines them.
-        if most < 2 or steps * LATENCY * (1 - 1 / most) < 2 * self.machine.launch_cycles:
+        if most < 2:
             return 1
+        moved = self.region.work * self.region.itemsize
+        busy = min(ceil(threads / block), self.machine.multiprocessors)
+        alone = max(steps * LATENCY, moved / (busy * _BYTES_ALONE))
+        shared = max(steps * LATENCY / most, memory_cycles(moved, self.machine))
+        # What the pieces save must pay for the launch that combines them.
         pieces = power_of_two(most // 2 + 1, 2, 1024)
+        if alone - shared < 2 * self.machine.launch_cycles:
+            return draft.choose("pieces", 1, pieces)
         return draft.choose("pieces", pieces, pieces // 2, 2 * pieces)
 
     def _block_threads(self, draft: Draft, threads: float) -> int:
@@ -274,6 +285,24 @@ class _Layout:
         is_long = any(survey.extents[iname] >= 2 * _ROUNDS for iname in inames)
         return is_known and is_long and not (self.region.has_steps() or self.in_one_block)
 
+    def _strip(self, draft: Draft, fast: str, lanes: int, length: int) -> int:
+        """How many threads lie across the columns. Narrow strips give more blocks."""
+        region, survey = self.region, self.region.survey
+        vectors = survey.extents[fast] / lanes
+        across, others = (
+            power_of_two(vectors, 1, WARP),
+            survey.points(region.band) / vectors / lanes,
+        )
+        # Memory, unlike the cache, is read in pairs of sectors.
+        least = _SECTOR_BYTES << (region.work * region.itemsize > _L2_BYTES)
+        while (
+            others * ceil(vectors / across) < 0.9 * self.machine.multiprocessors
+            and across * lanes * region.itemsize > least
+            and across * length > 2 * _ROUNDS * _THREADS
+        ):
+            across //= 2
+        return draft.choose("tile", across)
+
     def threads_along_columns(self, draft: Draft) -> None:
         """Neighbouring threads take neighbouring points, and a few rows of them share the rest."""
         region, survey = self.region, self.region.survey
@@ -281,18 +310,19 @@ class _Layout:
         draft.comment(f"Threads lie along {fast}, and rows of them share {', '.join(inames)}.")
         length, points = max(survey.extents[i] for i in inames), survey.points(region.band)
         is_wide = survey.extents[fast] >= 4 * WARP and points * length >= 64 * self.full
-        lanes = self._lanes(draft, [fast]) if is_wide and not inames[1:] else 1
-        across = power_of_two(survey.extents[fast] / lanes, 1, WARP)
+        is_wide = is_wide and not inames[1:] or "vector" in draft.given
+        lanes = self._lanes(draft, [fast]) if is_wide else 1
+        across = self._strip(draft, fast, lanes, length)
         # With fewer columns under way, each stays in the cache from one pass to the next.
         wanted = length if inames[1:] else self.full * lanes / (2 * points)
-        most = (self.machine.block_threads if lanes == 1 else _THREADS) // across
-        group = power_of_two(min(wanted, length / (2 * _ROUNDS)), 1, most)
+        most = self.machine.block_threads if lanes == 1 else _THREADS << (across < WARP)
+        group = power_of_two(min(wanted, length / (2 * _ROUNDS)), 1, most // across)
         group = draft.choose("group", group, 1, 4, 16)
         threads = max(self._block_threads(draft, points * group / lanes), across * group)
         across = power_of_two(survey.extents[fast] / lanes, 1, threads // group)
         is_deep = lanes == 1 and length >= 16 * _ROUNDS * group
         rounds = draft.choose("unroll", _ROUNDS << is_deep, 1, _ROUNDS, 2 * _ROUNDS)
-        pieces = self._pieces(draft, inames, ceil(points / lanes) * group, rounds * group)
+        pieces = self._pieces(draft, inames, ceil(points / lanes) * group, threads, rounds * group)
         parts = Part("thread", across, "l.0"), Part("lane", lanes, "vec")
         blocks = [draft.cut(fast, "block", *parts)["block"]]
         for iname in inames:
@@ -396,10 +426,12 @@ class _Layout:
             )
             # Pieces take two more launches, which a few dozen steps do not earn.
             is_long = survey.extents[outer] > 64 * down
-            pieces = self._pieces(draft, [outer], threads * down, down) if is_long else 1
+            pieces = (
+                self._pieces(draft, [outer], threads * down, group * down, down) if is_long else 1
+            )
             draft.cut(outer, "step", Part("piece", pieces, "g.0"), Part("thread", down, "l.1"))
         else:
-            pieces = self._pieces(draft, inames, threads, ceil(rounds / 2) * group * lanes)
+            pieces = self._pieces(draft, inames, threads, group, ceil(rounds / 2) * group * lanes)
             short = length / (_LONG_ROUNDS * group * lanes)
             if is_plain and group >= _THREADS and 1 < pieces <= short and not draft.given:
                 # Many blocks, each with all its loads unrolled, stream faster than a few loops.

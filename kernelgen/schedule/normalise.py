@@ -15,7 +15,7 @@ from kernelgen.ir.variable import Generated
 from kernelgen.schedule.blocking import block_recurrences, block_triangles
 from kernelgen.schedule.cpu_sweeps import interleave_sweeps
 from kernelgen.schedule.draft import Draft, any_of
-from kernelgen.schedule.fusion import fuse_nests, fuse_rows, inline_producers
+from kernelgen.schedule.fusion import fuse_nests, fuse_rows, fuse_sums, inline_producers
 from kernelgen.schedule.gpu_recipes import shared_scan
 from kernelgen.schedule.gpu_steps import keep_to_their_points
 from kernelgen.schedule.judge import Judge
@@ -253,5 +253,6 @@ NORMALISERS: tuple[Callable[[Draft, Judge], Draft], ...] = (
     separate_products,
     block_triangles,
     reshape_products,
+    fuse_sums,
 )
 """In order. Each returns the draft as it is where it has nothing to gain."""

@@ -13,7 +13,7 @@ from kernelgen.frontend.syntax import bare_names
 from kernelgen.ir.affine import Affine, Constraints, constraints_of, equal
 from kernelgen.ir.expr import Expr, Var, array_renamer, conjuncts, is_op
 from kernelgen.ir.kernel import Kernel
-from kernelgen.ir.statement import Statement, rewrite_statements
+from kernelgen.ir.statement import Statement, rewrite_statements, stretch_in_loops
 from kernelgen.ir.variable import Accumulator, Control, Variable
 from kernelgen.transforms.lookup import (
     Names,
@@ -173,6 +173,8 @@ def rename_iname(
 def fuse_loops(knl: Kernel, inames: Names) -> Kernel:
     """Make one loop of each run of neighbouring loops that have one of these names.
 
+    A reduction first moves up to an earlier one over the same loops, if it needs nothing between.
+
     >>> knl = kg.make_kernel("{[i]: 0<=i<n}", "for i; y[i] = x[i]; end; for i; z[i] = y[i]; end")
     >>> print(knl)
     kernel kernel(x[n], y[n], z[n], n)
@@ -188,7 +190,7 @@ def fuse_loops(knl: Kernel, inames: Names) -> Kernel:
     """
     knl, names = find_inames(knl, inames)
     statements: list[Statement] = []
-    for statement in knl.statements:
+    for statement in _with_reductions_together(knl, frozenset(names)):
         before = {loop.iname: loop for loop in statements[-1].loops} if statements else {}
         loops = (
             before.get(loop.iname, loop) if loop.iname in names else loop
@@ -196,6 +198,27 @@ def fuse_loops(knl: Kernel, inames: Names) -> Kernel:
         )
         statements.append(replace(statement, loops=tuple(loops)))
     return knl.with_statements(statements)
+
+
+def _with_reductions_together(knl: Kernel, inames: frozenset[str]) -> list[Statement]:
+    done: list[Statement] = []
+    for update in knl.statements:
+        done.append(update)
+        if not update.update or not isinstance(knl.named[update.target.array], Accumulator):
+            continue
+        start = done[-2]
+        outer, own = start.loops, update.inames[len(start.loops) :]
+        if start.update or start.target is not update.target or not inames.issuperset(own):
+            continue
+        for at in reversed(range(len(done) - 2)):
+            other = done[at]
+            if other.loops[: len(outer)] != outer or other.target.array in update.reads:
+                break
+            if other.inames == update.inames and other.update:
+                first, _ = stretch_in_loops(done, at, other.loops[: len(outer) + 1])
+                done[first:] = start, *done[first : at + 1], update, *done[at + 1 : -2]
+                break
+    return done
 
 
 def affine_map_inames(
