@@ -1,4 +1,4 @@
-"""Handing the results of reductions from a kernel to its gradient, which would repeat them."""
+"""Sparing a gradient work: results that the kernel hands over, and outputs that are equal."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from kernelgen.analysis.ranges import constant_range
 from kernelgen.frontend.assembly import rebuilt
+from kernelgen.gradients.blocks import with_only
 from kernelgen.gradients.steps import Step
 from kernelgen.ir import source
 from kernelgen.ir.affine import Affine, variable, without_rules
@@ -100,3 +101,26 @@ def with_stores(knl: Kernel, saved: Collection[Saved]) -> Kernel:
     scalars = (UserTemporary(total.array) for total in totals.values())
     variables = (*knl.args, *(each.array for each in saved), *knl.source.temporaries, *scalars)
     return rebuilt(knl.name, visit(_spelled(knl)), variables, knl.assumptions)
+
+
+def without_twins(knl: Kernel) -> tuple[Kernel, dict[str, str]]:
+    """Drop the outputs that equal another, as the gradients of a sum's operands do.
+
+    The second result gives for each of them the output that stays.
+    """
+    read = frozenset().union(*(statement.reads for statement in knl.statements))
+    twins: dict[str, str] = {}
+    firsts: dict[object, str] = {}
+    for s in knl.statements:
+        name, array = s.target.array, knl.named[s.target.array]
+        if name not in knl.outputs or name in read or s.update or knl.writers_of(name)[1:]:
+            firsts.clear()  # It may change what the others are computed from.
+            continue
+        work = s.loops, s.domain, s.conditions, s.target.index, s.value
+        if (first := firsts.setdefault((work, array.dtype, array.shape), name)) != name:
+            twins[name] = first
+    if not twins:
+        return knl, twins
+    body = with_only(knl.source.body, lambda node: node.target.array not in twins)
+    variables = (*(arg for arg in knl.args if arg.name not in twins), *knl.source.temporaries)
+    return rebuilt(knl.name, body, variables, knl.assumptions), twins

@@ -23,7 +23,7 @@ from kernelgen.ir.expr import (
 )
 from kernelgen.ir.kernel import Namer
 from kernelgen.ir.statement import rewrite_statements
-from kernelgen.ir.variable import Temporary, UserTemporary, Variable
+from kernelgen.ir.variable import ArrayArgument, Temporary, UserTemporary, Variable
 
 _LARGEST_COPY = 64
 _MOST_REPEATED = 240
@@ -140,4 +140,29 @@ def with_narrow_factors(
         done.append(replace(definition, value=replacer(changes)(definition.value)))
         values = (done[-1].value, *(scatter.value for scatter in definition.scatters))
         types[name] = definition.array.dtype or reduce(promoted, map(Typer(types), values))
+    sources = {d.array.name: d for d in done}
+    for (name, _), twin in twins.items():
+        if name in sources:
+            done = _with_sums_of(twin, sources[name], done, computed)
     return done
+
+
+def _with_sums_of(
+    twin: str, source: Definition, definitions: list[Definition], computed: Mapping[str, Variable]
+) -> list[Definition]:
+    """A result that only adds up what `twin` holds rounded, as a bias's does, reads it there."""
+    shape, forms = source.array.shape, (element_of(source.array), source.value)
+    axes, kept, changed = axis_names(len(shape)), [], []
+    for definition in definitions:
+        total, found = definition.value, None
+        if isinstance(definition.array, ArrayArgument) and isinstance(total, Reduce):
+            for read in (node for node in walk(total.body) if isinstance(node, Access)):
+                if read.array in computed and computed[read.array].shape == shape:
+                    at_read = substitution(dict(zip(axes, read.index, strict=True)))
+                    if total.body in map(at_read, forms):
+                        found = total.rebuild((*total.domains, Access(twin, read.index)))
+        if found is None:
+            kept.append(definition)
+        else:
+            changed.append(replace(definition, value=found))
+    return kept + changed

@@ -12,11 +12,12 @@ from kernelgen.analysis.sizes import solve_sizes, symbolic_sizes
 from kernelgen.analysis.types import checked_dtypes
 from kernelgen.errors import KernelgenError
 from kernelgen.frontend.assembly import unscheduled, with_body
+from kernelgen.gradients.saving import without_twins
 from kernelgen.gradients.signatures import derivative_names
 from kernelgen.gradients.sweeps import reverse_mode, split_passes
 from kernelgen.gradients.tangents import fill_with_zeros, forward_mode
 from kernelgen.ir.cached import cached
-from kernelgen.ir.dtypes import strong
+from kernelgen.ir.dtypes import itemsize, strong
 from kernelgen.ir.evaluate import evaluate
 from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.unfold import with_rules_expanded
@@ -79,6 +80,7 @@ class Operator:
         self.derive = cache(self._derive)
         self._builds: dict[object, CompiledKernel] = {}
         self._build_for_call = lru_cache(maxsize=1024)(self._choose_build)
+        self._bytes_of_arrays = lru_cache(maxsize=1024)(self._count_bytes)
         self.repeat: Callable[[dict[str, Any]], Any] = lambda args: MISS
         """The function of the latest call. Its caller must raise pending failures first."""
 
@@ -131,6 +133,24 @@ class Operator:
             outputs.append(Output(shape, dtype, strides))
         return outputs
 
+    def saves_too_much(self, values: Sequence[Any], count: int) -> bool:
+        """Whether the outputs after the first `count` take more room than all other arrays.
+
+        The float32 sums of a shallow 16-bit product do, and they are cheap to compute again.
+        """
+        shapes, given = self._shapes_and_sizes(dict(zip(self.names, values, strict=True)))
+        room = self._bytes_of_arrays(tuple(shapes.items()), tuple(given.items()))
+        return 2 * sum(room[name] for name in self.knl.outputs[count:]) > sum(room.values())
+
+    def _count_bytes(self, shapes: Any, given: Any) -> dict[str, int]:
+        sizes = solve_sizes(self.knl, dict(shapes), dict(given))
+        dtypes = {arg.name: arg.dtype for arg in self.knl.args} | self.output_dtypes
+        return {
+            arg.name: evaluate(arg.element_count, sizes) * itemsize(dtypes[arg.name] or "int8")
+            for arg in self.knl.args
+            if isinstance(arg, ArrayArgument)
+        }
+
     @cached
     def starts_as_zeros(self) -> tuple[str, ...]:
         """The outputs that are not passed, and whose first contents matter."""
@@ -181,6 +201,8 @@ class Operator:
             _, knl, saved = split_passes(self._closed, results, seeds, unused)
         else:
             knl, saved = reverse_mode(self._closed, results, seeds, unused), ()
+        knl, twins = without_twins(knl)
+        results = {name: twins.get(result, result) for name, result in results.items()}
         return knl, (*self.names, *seeds.values(), *saved), map(results.get, self.names)
 
     def _gradient_names(self, wanted: Flags) -> tuple[dict[str, str], dict[str, str]]:

@@ -15,6 +15,7 @@ from kernelgen.analysis.arguments import outputs_in
 from kernelgen.errors import ArgumentError
 from kernelgen.interop.operators import Flags, Operator, Picker
 from kernelgen.ir.cached import cached
+from kernelgen.ir.dtypes import HALVES
 from kernelgen.runtime import guards
 from kernelgen.runtime.call_code import MISS
 from kernelgen.runtime.device import Device
@@ -231,9 +232,21 @@ class TorchOperator:
         if True not in (wanted := ctx.needs_input_grad):
             return self._forward(ctx, *values)
         member, _, pick_saved = self._follow("saving", wanted)
+        count = len(self.operator.knl.outputs)
+        # A choice by symbolic sizes would make torch.compile compile again when they change.
+        if member._saves_wide_matrices and _PLAIN.issuperset(map(type, values)):
+            if member.operator.saves_too_much(values, count):
+                self.remember(ctx, values, is_plain=True)
+                return self.dispatch(values)
         outputs = member.dispatch(values)
         self.remember(ctx, values, pick_saved(outputs), is_plain=True)
-        return outputs[: len(self.operator.knl.outputs)]
+        return outputs[:count]
+
+    @cached
+    def _saves_wide_matrices(self) -> bool:
+        """Whether, among outputs with several axes, some are 16-bit floats and some are not."""
+        knl, dtypes = self.operator.knl, self.operator.output_dtypes
+        return len({dtypes[n] in HALVES for n in knl.outputs if knl.named[n].shape[1:]}) > 1
 
     def remember(self, ctx: Any, values: Any, saved: Any = (), is_plain: bool = False) -> None:
         """`is_plain` says that nothing but autograd's reverse mode follows the values."""

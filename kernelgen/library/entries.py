@@ -11,7 +11,7 @@ import kernelgen.api as kg
 from kernelgen.analysis.sizes import call_sizes
 from kernelgen.library import on_tensors
 from kernelgen.library.repeats import Repeat, key_of, never_repeat, repeater
-from kernelgen.runtime import tracing
+from kernelgen.runtime import guards, tracing
 from kernelgen.runtime.bridge import Bridge, has_foreign, host_device
 from kernelgen.runtime.call_code import MISS
 from kernelgen.runtime.devices import find_device
@@ -115,6 +115,8 @@ class Entry(Generic[Parameters]):
             from kernelgen.runtime.torch_tracing import call_under_compile
 
             return call_under_compile(self._token, args, kwargs)
+        if guards.pages:
+            guards.raise_pending_failure()
         if (result := self._latest_repeat(args, kwargs)) is not MISS:
             return result
         return self._call(args, kwargs)

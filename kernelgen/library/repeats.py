@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from kernelgen.runtime import guards
 from kernelgen.runtime.arrays import DeviceArray
 from kernelgen.runtime.call_code import MISS
 from kernelgen.runtime.foreign import kind_of, library_of
 from kernelgen.runtime.tracing import is_stand_in
 
 Repeat = Callable[[tuple[Any, ...], dict[str, Any]], Any]
-"""Makes a call, given its arguments and keywords. It gives `MISS` unless that is like the first."""
+"""Makes a call, given its arguments and keywords. It gives `MISS` unless that is like the first.
+Its caller must raise pending failures first."""
 PLAIN = (bool, int, float, str, type(None))
 
 
@@ -37,7 +37,7 @@ def key_of(values: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Any, ...
 
 def repeater(job: Any, values: Sequence[Any], keywords: Sequence[str]) -> Repeat | None:
     """The job as a function of arrays like `values`, if its kernel takes them where they lie."""
-    constants = [(at, value) for at, value in enumerate(values) if type(value) in PLAIN]
+    constants = {at: value for at, value in enumerate(values) if type(value) in PLAIN}
     starts: dict[int, int] = {}
     twins = []
     for at, value in enumerate(values):
@@ -56,28 +56,18 @@ def repeater(job: Any, values: Sequence[Any], keywords: Sequence[str]) -> Repeat
     )
     if run is None:
         return None
-    count, names, pending = len(values), tuple(keywords), guards.pages
-
-    def repeat(given: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        if keywords or names:
-            if tuple(keywords) != names:
-                return MISS
-            given = (*given, *keywords.values())
-        if len(given) != count:
-            return MISS
-        for at, value in constants:
-            if type(given[at]) is not type(value) or given[at] != value:
-                return MISS
-        for at, first in twins:
-            if given[at] is not given[first]:
-                return MISS
-        args = scalars.copy()
-        for name, at in places:
-            args[name] = given[at]
-        if pending:
-            guards.raise_pending_failure()
-        return run(args)
-
+    # Loops here would take as long as all the kernel's checks, so this is straight-line code too.
+    count = len(values) - len(keywords)
+    given = [*(f"given[{at}]" for at in range(count)), *(f"named[{name!r}]" for name in keywords)]
+    tests = [f"len(given) != {count}", f"len(named) != {len(keywords)}"]
+    tests += (f"{name!r} not in named" for name in keywords)
+    tests += (f"{given[at]} is not {given[first]}" for at, first in twins)
+    for at in constants:
+        tests += f"type({given[at]}) is not type(first[{at}])", f"{given[at]} != first[{at}]"
+    args = [f"{name!r}: {given[at]}" for name, at in places]
+    args += (f"{name!r}: scalars[{name!r}]" for name in scalars)
+    text = f"lambda given, named: MISS if {' or '.join(tests)} else run({{{', '.join(args)}}})"
+    repeat: Repeat = eval(text, {"MISS": MISS, "run": run, "first": constants, "scalars": scalars})
     return repeat
 
 

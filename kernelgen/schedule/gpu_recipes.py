@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from math import ceil, inf, prod
+from math import ceil, gcd, inf, prod
 
 from kernelgen.ir.cached import cached
 from kernelgen.ir.evaluate import evaluate
@@ -120,8 +120,9 @@ class _Layout:
             steps = survey.knl.named[site.access.array].element_strides
             starts = [evaluate(s, survey.sizes) for s in steps if s.terms or s.const > 1]
             starts += (int(s) for i in region.band if 1 < (s := survey.stride(site, i)) < inf)
-            is_ragged = any(start % widest for start in starts) and survey.points(region.band) > 1
-            if is_ragged or survey.extents[iname] < widest:
+            if survey.points(region.band) > 1:
+                widest = gcd(widest, *starts)
+            if widest == 1 or survey.extents[iname] < widest:
                 return 1
         return 1 if self.in_one_block else draft.choose("vector", widest, 1, 2 * widest)
 
@@ -310,7 +311,7 @@ class _Layout:
         draft.comment(f"Threads lie along {fast}, and rows of them share {', '.join(inames)}.")
         length, points = max(survey.extents[i] for i in inames), survey.points(region.band)
         is_wide = survey.extents[fast] >= 4 * WARP and points * length >= 64 * self.full
-        is_wide = is_wide and not inames[1:] or "vector" in draft.given
+        is_wide = (is_wide and not inames[1:]) or "vector" in draft.given
         lanes = self._lanes(draft, [fast]) if is_wide else 1
         across = self._strip(draft, fast, lanes, length)
         # With fewer columns under way, each stays in the cache from one pass to the next.

@@ -55,6 +55,16 @@ def test_a_product_is_not_repeated_and_its_gradients_have_narrow_factors():
     assert [t.dtype for t in backward.temporaries if t.shape] == ["bfloat16"]
 
 
+def test_the_gradient_of_a_bias_adds_up_the_narrow_factor(rng):
+    knl = kg.make_kernel(PRODUCT, "y[i,j] = tanh(float32(sum(k, x[i,k]*w[k,j])) + b[j])")
+    backward = kg.grad(kg.add_dtypes(knl, {"x,w,b,y": "float16"}), "b,w")
+    assert [t.dtype for t in backward.temporaries if t.shape] == ["float16"]
+    shapes = {"x": (3, 4), "w": (4, 5), "b": 5, "d_y": (3, 5)}
+    args = {name: rng.normal(size=shape).astype("float16") for name, shape in shapes.items()}
+    want = kg.interpret(kg.grad(knl, "b"), **{n: a.astype(float) for n, a in args.items()})
+    np.testing.assert_allclose(kg.interpret(backward, **args).d_b, want, atol=4e-3)
+
+
 def test_a_maximum_that_terms_are_compared_with_is_not_saved():
     knl = kg.make_kernel(ROWS, "y[i,j] = x[i,j]*max(k, exp(x[i,k]))")
     assert passes_of(kg.add_dtypes(knl, {"x": "float32"}), ["x"]).saved == ()

@@ -111,6 +111,32 @@ def test_several_outputs_an_index_and_a_size(torch, random):
     )
 
 
+def test_equal_gradients_are_one_tensor(torch, random):
+    function = kg.to_torch(kg.make_kernel("{[i]: 0<=i<n}", "y[i] = sin(x[i] + r[i])"))
+    x, r = random(4), random(4)
+    assert len(set(map(id, torch.autograd.grad(function(x=x, r=r).sum(), (x, r))))) == 1
+    for _ in range(2):
+        function(x=x, r=r).sum().backward()
+    for leaf in (x, r):
+        torch.testing.assert_close(leaf.grad, 2 * (x + r).cos())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("depth", "saved"), [(2, 2), (20, 3)])
+def test_the_sums_of_a_narrow_product_are_saved_only_if_it_is_deep(torch, random, depth, saved):
+    domain = "{[i,j,k]: 0<=i<m and 0<=j<n and 0<=k<l}"
+    function = kg.to_torch(kg.make_kernel(domain, "y[i,j] = tanh(sum(k, x[i,k]*w[k,j]))"), _plain)
+    x, w = random(9, depth).half() / 4, random(depth, 8).half()
+    y = function(x=x, w=w)
+    assert len(y.grad_fn.saved_tensors) == saved
+    got, want = (torch.autograd.grad(z.sum(), w)[0] for z in (y, (x.float() @ w.float()).tanh()))
+    torch.testing.assert_close(got, want, atol=4e-3, rtol=4e-3)
+
+
+def _plain(knl, device, sizes):
+    return knl
+
+
 def test_an_updated_array_is_left_as_it_was(torch, random):
     function = kg.to_torch(kg.make_kernel("{[i]: 0<=i<n}", "y[i] += x[i]"))
     x, y = random(4).detach(), random(4).detach()

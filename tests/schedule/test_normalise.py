@@ -106,6 +106,19 @@ def test_the_cuda_is_right(name, gpu):
     assert_same(got, kg.interpret(plain, **deepcopy(args)))
 
 
+def test_reductions_that_do_not_wait_for_each_other_share_a_pass_on_a_gpu(capsys):
+    text = """
+    for i
+        a = sum(j, x[i,j]); b = sum(j, a*x[i,j]**3)
+        y[i] = max(k, b + x[i,k]) + min(j, x[i,j]) + sum(h, x[i,h])
+    end
+    """
+    domain, x = "{[i,j,k,h]: 0<=i<n and 0<=j,k<m and 1<=h<m}", rng.random((5, 37))
+    check((domain, text, {"x": x}, "fuse_loops"), "cuda", capsys)
+    knl = kg.autoschedule(kg.make_kernel(domain, text), "cuda", {"n": 4096, "m": 4096})
+    assert len({s.loops for s in knl.statements if s.update}) == 4
+
+
 def test_a_long_scalar_is_not_computed_by_each_block(capsys):
     domain, text, *_ = CASES["scalar_for_all_blocks"]
     kg.autoschedule(kg.make_kernel(domain, text), "cpu", {"n": 2000}, show=True)
