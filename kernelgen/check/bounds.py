@@ -41,7 +41,7 @@ def unproved_axes(knl: Kernel, site: Site) -> list[int]:
         zip(site.index, knl.named[site.access.array].shape, strict=True)
     ):
         for piece in site.instances:
-            context = knl.facts + piece
+            context = knl.facts_for(form, extent, *piece) + piece
             if not _inside(form, extent, context, knl.sizes):
                 if not is_opaque(form, piece, knl.sizes) and not any(opaque_atoms([extent])):
                     _refuse(knl, site, axis, context)

@@ -75,16 +75,18 @@ def conflicts(placement: Placement, first: Site, second: Site, also: Matched) ->
     """`also` holds more forms, of the first and of the second, that have to be equal."""
     knl = placement.knl
     one, other = first.statement, second.statement
-    matched = list(also)
+    matched, shape = list(also), knl.named[first.access.array].shape
+    forms = chain(shape, first.index, second.index, *first.instances, *second.instances, *also)
+    facts = knl.facts_for(*forms)
     for left, right in zip(first.index, second.index, strict=True):
-        sides = (left, knl.facts + one.domain), (right, knl.facts + other.domain)
+        sides = (left, facts + one.domain), (right, facts + other.domain)
         matched += matched_digits(*sides, knl.sizes)
     prime = primer(frozenset(other.inames) - forced_equal(matched, one.domain, other.domain))
     same = all_equal((left, prime(right)) for left, right in matched)
     if any(not c.terms and c.const < 0 for c in same):
         return Pairs(placement, first, second, prime, [])
     primed = [tuple(map(prime, piece)) for piece in second.instances]
-    pieces = product([knl.facts + same], first.instances, primed)
+    pieces = product([facts + same], first.instances, primed)
     pairs = Pairs(placement, first, second, prime, pieces)
     if any(opaque_atoms(chain(*pieces))):
         return replace(pairs, cases=product(pieces, *_facts_of_opaque_atoms(pairs)))

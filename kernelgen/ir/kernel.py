@@ -1,6 +1,7 @@
 """The kernel: a source, which says what to compute, and a schedule, which says how."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from operator import attrgetter, itemgetter
@@ -127,7 +128,23 @@ class Kernel:
     @cached
     def inames(self) -> tuple[str, ...]:
         """The loops that transforms can name."""
-        return tuple({iname: None for iname, _, flag in self._loops if flag is None})
+        return tuple({iname: None for iname, _, flag in dict.fromkeys(self._loops()) if not flag})
+
+    @cached
+    def positions_in(self) -> Mapping[str, Sequence[int]]:
+        """For each loop, the places of its statements."""
+        found = defaultdict(list)
+        for position, statement in enumerate(self.statements):
+            for iname in statement.inames:
+                found[iname].append(position)
+        return dict(found)
+
+    def statements_in(self, iname: str) -> list[Statement]:
+        return [self.statements[at] for at in self.positions_in.get(iname, ())]
+
+    def has_iname(self, iname: str) -> bool:
+        """Like `iname in knl.inames`, in a time that does not grow with the kernel."""
+        return any(not s.loops_through(iname)[-1].flag for s in self.statements_in(iname))
 
     @cached
     def inames_in_rules(self) -> frozenset[str]:
@@ -144,17 +161,47 @@ class Kernel:
                 facts.append(variable(arg.name) - arg.at_least)
         return tuple(dict.fromkeys(facts))
 
+    def facts_for(self, *forms: Affine | Expr) -> Constraints:
+        """The facts, less those of open extents that `forms` do not mention.
+
+        Each array may bring extents of its own, which would slow down each question about the rest.
+        """
+        common, by_extent = self._facts_by_extent
+        mentioned = {name for form in forms for name in form.names if name in by_extent}
+        return (*common, *(fact for name in sorted(mentioned) for fact in by_extent[name]))
+
+    def use(self, domain: Constraints, form: Affine) -> tuple[Constraints, Affine]:
+        """What `span` takes to find the range of a form."""
+        return self.facts_for(form, *domain) + domain, form
+
+    def uses_of(self, iname: str) -> list[tuple[Constraints, Affine]]:
+        domains = dict.fromkeys(statement.domain for statement in self.statements_in(iname))
+        return [self.use(domain, variable(iname)) for domain in domains]
+
     def with_source(self, **changed: Any) -> "Kernel":
         return Kernel(self.name, replace(self.source, **changed), self.schedule)
 
     def with_schedule(self, **changed: Any) -> "Kernel":
-        return Kernel(self.name, self.source, replace(self.schedule, **changed))
+        """Long schedules take many steps, so what a step leaves true is not worked out again."""
+        knl = Kernel(self.name, self.source, replace(self.schedule, **changed))
+        for name, part in _DERIVED_FROM.items():
+            if part not in changed and name in self.__dict__:
+                knl.__dict__[name] = self.__dict__[name]
+        return knl
 
     def with_statements(self, statements: Iterable[Statement]) -> "Kernel":
         return self.with_schedule(statements=tuple(statements))
 
     def with_statements_at(self, changed: Mapping[int, Statement]) -> "Kernel":
-        return self.with_statements(changed.get(at, old) for at, old in enumerate(self.statements))
+        statements, places = list(self.statements), dict(self.positions_in)
+        for at, new in changed.items():
+            for iname in set(statements[at].inames).symmetric_difference(new.inames):
+                if own := sorted({at}.symmetric_difference(places.pop(iname, ()))):
+                    places[iname] = own
+            statements[at] = new
+        knl = self.with_statements(statements)
+        knl.__dict__["positions_in"] = places
+        return knl
 
     def with_each_statement(self, change: Callable[[Statement], Statement]) -> "Kernel":
         """For a change of the source, which the recorded statements of scans must follow too."""
@@ -197,36 +244,53 @@ class Kernel:
         return self.with_source(assumptions=self.assumptions + added)
 
     def with_tags(self, changed: Mapping[str, str | None]) -> "Kernel":
-        tags = {**self.tags, **changed}
-        return self.with_schedule(tags=tuple(sorted((i, tag) for i, tag in tags.items() if tag)))
+        if all(self.tags.get(iname) == tag for iname, tag in changed.items()):
+            return self
+        tags = filter(itemgetter(1), {**self.tags, **changed}.items())
+        return self.with_schedule(tags=tuple(sorted(tags)))
 
     def rewritten(self, rewrite: Rewriter) -> "Kernel":
         """Apply `rewrite` everywhere. The source changes too, so this can change the meaning."""
         return Kernel(self.name, self.source.rewritten(rewrite), self.schedule.rewritten(rewrite))
 
     @cached
-    def _loops(self) -> tuple[Loop, ...]:
-        """Each once. Every transform asks for them, so this is written for speed."""
-        return tuple(dict.fromkeys(chain.from_iterable(map(attrgetter("loops"), self.statements))))
+    def _facts_by_extent(self) -> tuple[Constraints, Mapping[str, Constraints]]:
+        """An extent that the facts only bound from below tells nothing of the other sizes."""
+        tied = {n for fact in self.facts for a, f in fact.terms.items() for n in a.names if f < 0}
+        common: list[Affine] = []
+        by_extent: dict[str, Constraints] = {}
+        for fact in self.facts:
+            extents = {name for name in fact.names if name in self.open_extents} - tied
+            for name in extents:
+                by_extent[name] = (*by_extent.get(name, ()), fact)
+            if not extents:
+                common.append(fact)
+        return tuple(common), by_extent
 
-    @cached
-    def _names(self) -> frozenset[str]:
-        inames, declared = (
-            map(itemgetter(0), self._loops),
-            (t.name for t in self.source.temporaries),
-        )
-        return self.inames_in_rules.union(self.named, inames, declared)
+    def _loops(self) -> Iterator[Loop]:
+        return chain.from_iterable(map(attrgetter("loops"), self.statements))
 
     def namer(self) -> "Namer":
-        return Namer(self._names, max(map(itemgetter(1), self._loops), default=0))
+        declared = map(attrgetter("name"), self.source.temporaries)
+        names = chain(self.inames_in_rules, self.named, self.positions_in, declared)
+        return Namer(names, map(itemgetter(1), self._loops()))
+
+
+_DERIVED_FROM = {
+    **dict.fromkeys(("inames", "positions_in", "inames_in_rules", "written", "read"), "statements"),
+    **dict.fromkeys(("sizes", "open_extents", "facts", "_facts_by_extent"), "source"),
+    "named": "temporaries",
+    "tags": "tags",
+}
+"""Some of a kernel's cached properties, each with the one part that it depends on."""
 
 
 class Namer:
     """Hands out names, and numbers for copies of loops, that a kernel does not use yet."""
 
-    def __init__(self, taken: Iterable[str], last_copy: int = 0) -> None:
+    def __init__(self, taken: Iterable[str], copies: Iterable[int] = ()) -> None:
         self.taken = set(taken)
-        self._last_copy = last_copy
+        self._copies = copies
         self._suffixes: dict[str, int] = {}
 
     def name(self, stem: str) -> str:
@@ -238,5 +302,5 @@ class Namer:
         return name
 
     def copy(self) -> int:
-        self._last_copy += 1
-        return self._last_copy
+        self._copies = [number := max(self._copies, default=0) + 1]
+        return number

@@ -146,7 +146,7 @@ def _window(knl: Kernel, sites: Sequence[Site], axis: int, extent: Affine) -> _A
     offsets, uses = {}, []
     for site in sites:
         offset = site.index[axis]
-        constraints = knl.facts + site.statement.domain
+        constraints = knl.facts_for(offset, *site.statement.domain) + site.statement.domain
         for owner, step, part in zip(owners, steps, site.key, strict=True):
             offset -= step * part
             constraints += equal(variable(owner), part)

@@ -7,7 +7,7 @@ from math import prod
 from kernelgen.analysis.ranges import Span, in_terms_of, span
 from kernelgen.check.placement import Need, Placement
 from kernelgen.check.synchronisation import Synchronisation
-from kernelgen.ir.affine import Affine, variable
+from kernelgen.ir.affine import Affine
 from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.nest import NestLoop
 from kernelgen.ir.tags import BLOCK_AXES, THREAD_AXES
@@ -61,8 +61,7 @@ def _cross(knl: Kernel, one: Mapping[str, str], other: Mapping[str, str]) -> boo
 
 
 def _reach(knl: Kernel, iname: str) -> Span | None:
-    uses = [(knl.facts + s.domain, variable(iname)) for s in knl.statements if iname in s.inames]
-    return span(uses, in_terms_of(knl.sizes), knl.sizes)
+    return span(knl.uses_of(iname), in_terms_of(knl.sizes), knl.sizes)
 
 
 def cut_between_grids(placement: Placement) -> Iterator[Need]:

@@ -49,7 +49,7 @@ def unroll_in_place_around_ragged_loops(knl: Kernel) -> Kernel:
 
 def loop_span(knl: Kernel, iname: str) -> Span | None:
     """Where a tagged loop starts, given the loops outside it, and how long it can be."""
-    statements = [statement for statement in knl.statements if iname in statement.inames]
+    statements = knl.statements_in(iname)
 
     def outside(statement: Statement) -> set[str]:
         before = statement.inames[: statement.inames.index(iname)]
@@ -58,9 +58,7 @@ def loop_span(knl: Kernel, iname: str) -> Span | None:
         return plain | blocks | {name for name in before if knl.tags.get(iname) in UNROLLED}
 
     outer = set.intersection(*map(outside, {s.inames: s for s in statements}.values()))
-    domains = dict.fromkeys(statement.domain for statement in statements)
-    uses = [(knl.facts + domain, variable(iname)) for domain in domains]
-    return span(uses, in_terms_of(knl.sizes | outer), knl.sizes)
+    return span(knl.uses_of(iname), in_terms_of(knl.sizes | outer), knl.sizes)
 
 
 def count_from_zero(knl: Kernel) -> tuple[Kernel, dict[str, Affine]]:
@@ -71,7 +69,7 @@ def count_from_zero(knl: Kernel) -> tuple[Kernel, dict[str, Affine]]:
             continue
         extent = loop_span(knl, iname)
         if extent is None or (extent.length.terms and tag in UNROLLED):
-            line = next(s.line for s in knl.statements if iname in s.inames)
+            line = knl.statements_in(iname)[0].line
             raise ScheduleError(
                 f"the loop '{iname}' is tagged {tag}, but has no fixed length.\n{line}\n"
                 "  Split it and tag the inner part, or `assume` a bound on its size."
@@ -89,7 +87,7 @@ def count_from_zero(knl: Kernel) -> tuple[Kernel, dict[str, Affine]]:
 
 
 def _shift(knl: Kernel, iname: str, extent: Span) -> Kernel:
-    chosen = {at: s for at, s in enumerate(knl.statements) if iname in s.inames}
+    chosen = {at: knl.statements[at] for at in knl.positions_in[iname]}
     ends = within(variable(iname), 0, extent.length)
     domains = {statement.domain for statement in chosen.values()}
     if extent.start == Affine() and all(set(ends) <= set(domain) for domain in domains):

@@ -55,7 +55,7 @@ class Draft:
         """One that makes a new name of any loop's."""
         taken = self.knl.namer().taken
         suffixes = (stem + str(number or "") for number in count())
-        return next(s for s in suffixes if taken.isdisjoint(i + s for i in self.knl.inames))
+        return next(s for s in suffixes if taken.isdisjoint(i + s for i in self.knl.positions_in))
 
     def comment(self, text: str) -> None:
         """Explain the calls that follow, if any do."""
@@ -135,7 +135,7 @@ class Draft:
 
     def order(self, inames: Sequence[str]) -> None:
         """Nest these loops in this order, outermost first."""
-        for statement in self.knl.statements:
+        for statement in (s for iname in inames for s in self.knl.statements_in(iname)):
             present = [iname for iname in statement.inames if iname in inames]
             if present != sorted(present, key=inames.index):
                 self.call(prioritize_loops, ",".join(inames))

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cache
 from math import inf, prod
 
 from kernelgen.analysis.accesses import Site, data_bounds
@@ -54,6 +55,7 @@ class Survey:
         """For each sequential loop, the accesses whose order it has to keep."""
         self.freedom = self._freedoms()
         self._trips: dict[tuple[Constraints, tuple[str, ...]], tuple[int, ...]] = {}
+        self._stride = cache(self._stride_of)
         self.lengths = {iname: self._length(iname) for iname in self.freedom}
         """In terms of the sizes; None where data decides."""
         self.sizes = self._guessed_sizes() | dict(sizes)
@@ -151,8 +153,7 @@ class Survey:
 
     def _length(self, iname: str) -> Affine | None:
         knl = self.knl
-        uses = [(knl.facts + s.domain, variable(iname)) for s in self.statements_in[iname]]
-        found = span(uses, in_terms_of(knl.sizes), knl.sizes)
+        found = span(knl.uses_of(iname), in_terms_of(knl.sizes), knl.sizes)
         return found.length if found else None
 
     def _guessed_sizes(self) -> dict[str, int]:
@@ -188,15 +189,17 @@ class Survey:
 
     def stride(self, site: Site, iname: str) -> float:
         """The elements that a step of the loop moves by; infinite if data decides."""
-        origin = defaultdict(int, self.sizes)
-        ahead = defaultdict(int, self.sizes, **{iname: 64})
+        return self._stride(site.access, iname) if iname in site.access.names else 0
+
+    def _stride_of(self, access: Access, iname: str) -> float:
         distance = 0
-        strides = self.knl.named[site.access.array].element_strides
-        for subscript, stride in zip(site.access.index, strides, strict=True):
+        strides = self.knl.named[access.array].element_strides
+        for subscript, stride in zip(access.index, strides, strict=True):
             if iname in subscript.names:
                 if not subscript.is_index:
                     return inf
-                step = evaluate(subscript, ahead) - evaluate(subscript, origin)
+                origin = {name: self.sizes.get(name, 0) for name in subscript.names}
+                step = evaluate(subscript, origin | {iname: 64}) - evaluate(subscript, origin)
                 distance += step * evaluate(stride, self.sizes)
         return abs(distance) / 64
 
@@ -373,7 +376,8 @@ class Region:
         """The loop that writes run along, another that some reads run along, and their arrays."""
         stride = self.survey.stride
         wide = [iname for iname in self.band if self.survey.extents[iname] >= 16]
-        for written in (i for s in self.sites for i in wide if s.writes and stride(s, i) == 1):
+        along = (i for s in self.sites for i in wide if s.writes and stride(s, i) == 1)
+        for written in dict.fromkeys(along):
             for read in wide:
                 across = (s for s in self.sites if stride(s, read) == 1 and not s.writes)
                 if arrays := self.spelled(s for s in across if 8 < stride(s, written) < inf):

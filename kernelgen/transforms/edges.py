@@ -67,7 +67,8 @@ def _fill_whole_tile(knl: Kernel, name: str, shape: tuple[Affine, ...]) -> Kerne
     whole = _drop_edges(knl, fill, list(filter(is_edge, fill.domain)), outer)
     domain = tuple(dict.fromkeys(cells + whole.domain))
     edges = pruned(
-        _needing_zeros(knl, fill, list(filter(is_edge, fill.domain))), knl.facts + domain
+        _needing_zeros(knl, fill, list(filter(is_edge, fill.domain))),
+        knl.facts_for(*fill.domain) + domain,
     )
     value = Op("where", (condition_of(edges), fill.value, Const(0))) if edges else fill.value
     knl = _replace_statements(knl, {fill: replace(fill, domain=domain, value=value)})
@@ -132,5 +133,7 @@ def _drop_edges(
 ) -> Statement:
     """The statement for all of each tile that it has a part in."""
     kept = tuple(c for c in old.domain if c not in edges)
-    tiles = pruned(project(old.domain, in_terms_of(outer, data=True)), knl.facts + kept)
+    tiles = pruned(
+        project(old.domain, in_terms_of(outer, data=True)), knl.facts_for(*old.domain) + kept
+    )
     return replace(old, domain=kept + tiles)

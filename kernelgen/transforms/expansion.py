@@ -36,7 +36,7 @@ def storage_axes(knl: Kernel, sites: Sequence[Site], inames: Collection[str]) ->
     axes = []
     for forms in candidates:
         by_site = dict(zip(sites, forms, strict=True))
-        uses = [(knl.facts + site.statement.domain, form) for site, form in by_site.items()]
+        uses = [knl.use(site.statement.domain, form) for site, form in by_site.items()]
         stretch = span(uses, fixed, knl.sizes)
         if stretch is None:
             raise ScheduleError(

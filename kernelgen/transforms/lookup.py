@@ -48,10 +48,10 @@ def find_inames(knl: Kernel, names: Names | None) -> tuple[Kernel, tuple[str, ..
     """The inames, and `knl` with its rules expanded if that is what it takes to reach them."""
     require_kernel(knl)
     inames = names_in(names)
-    if not set(inames) <= set(knl.inames) and knl.inames_in_rules.intersection(inames):
+    if not all(map(knl.has_iname, inames)) and knl.inames_in_rules.intersection(inames):
         knl = with_rules_expanded(knl)
     for iname in inames:
-        if iname not in knl.inames:
+        if not knl.has_iname(iname):
             parts = [name for name in knl.inames if name.startswith(iname + "_")]
             hint = f" It became {', '.join(parts)}." if parts else did_you_mean(iname, knl.inames)
             raise TransformError(f"there is no loop '{iname}'.{hint}")

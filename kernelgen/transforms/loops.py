@@ -65,7 +65,7 @@ def split_iname(
     inherited = knl.tags.get(iname)
     value = length * variable(outer) + variable(inner)
     tile = between(variable(inner), 0, length)
-    ends = [box(s.domain).get(Var(iname), (-inf, inf)) for s in knl.statements if iname in s.inames]
+    ends = [box(s.domain).get(Var(iname), (-inf, inf)) for s in knl.statements_in(iname)]
     # These follow from the rest, but stating them spares the checker much work.
     if (low := min(ends)[0]) > -inf:
         tile += (variable(outer) - int(low) // length,)
@@ -93,8 +93,7 @@ def with_slabs(knl: Kernel, iname: str, slabs: tuple[int, int]) -> Kernel:
 
 
 def _static_span(knl: Kernel, iname: str) -> Span:
-    uses = [(knl.facts + s.domain, variable(iname)) for s in knl.statements if iname in s.inames]
-    if (stretch := span(uses, in_terms_of(knl.sizes), knl.sizes)) is None:
+    if (stretch := span(knl.uses_of(iname), in_terms_of(knl.sizes), knl.sizes)) is None:
         raise TransformError(f"the range of '{iname}' is not bounded by the sizes.")
     return stretch
 
@@ -228,7 +227,8 @@ def prioritize_loops(knl: Kernel, loop_priority: Names, within: Within = None) -
         loops = tuple(next(wanted) if loop.iname in order else loop for loop in statement.loops)
         return replace(statement, loops=loops) if matches(statement) else statement
 
-    return knl.with_statements(map(reordered, knl.statements))
+    inside = {at for iname in order for at in knl.positions_in[iname]}
+    return knl.with_statements_at({at: reordered(knl.statements[at]) for at in inside})
 
 
 def tag_inames(
@@ -254,11 +254,14 @@ def tag_inames(
         for j in range(32):  # l.0
           y[i, j] = x[j]
     """
-    known = (*require_kernel(knl).inames, *sorted(knl.inames_in_rules))
+    require_kernel(knl)
     tags: dict[str, str | None] = {}
     for pattern, given in pairs_in(iname_to_tag, "loops with tags, like 'i:g.0, j:l.0'"):
         tag = checked_tag(given)
-        inames = [pattern] if pattern in known else [i for i in known if fnmatchcase(i, pattern)]
+        inames = [pattern]
+        if not knl.has_iname(pattern):
+            known = (*knl.inames, *sorted(knl.inames_in_rules))
+            inames = [iname for iname in known if fnmatchcase(iname, pattern)]
         if not inames and not ignore_nonexistent:
             find_iname(knl, pattern)
         for iname in inames:

@@ -1,6 +1,7 @@
 """The primitive under all loop transforms: trading some loops for others, one point for one."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import filterfalse
 
 from kernelgen.errors import TransformError
 from kernelgen.ir.affine import Affine, Constraints, substitution, variable
@@ -22,8 +23,8 @@ def reindex_loops(
     The new loops go where the first of the old ones was.
     """
     chosen = {}
-    for position, statement in enumerate(knl.statements):
-        if not old.keys().isdisjoint(statement.inames) and matches(statement):
+    for position in sorted({at for iname in old for at in knl.positions_in.get(iname, ())}):
+        if matches(statement := knl.statements[position]):
             present = [iname for iname in statement.inames if iname in old]
             if missing := [iname for iname in old if iname not in present]:
                 raise TransformError(
@@ -52,7 +53,7 @@ def with_loop_renamed(
 ) -> Kernel:
     """The loop keeps its slabs, and its tag too unless a loop `new` exists already."""
     slabs = dict(knl.schedule.slabs)
-    tag = knl.tags.get(new if new in knl.inames else old)
+    tag = knl.tags.get(new if knl.has_iname(new) else old)
     knl = reindex_loops(knl, {old: variable(new)}, [new], (), matches).with_tags({new: tag})
     if old in slabs:
         knl = knl.with_schedule(slabs=tuple({new: slabs[old], **dict(knl.schedule.slabs)}.items()))
@@ -62,7 +63,7 @@ def with_loop_renamed(
 def without_options_of_lost_loops(knl: Kernel, inames: Iterable[str] | None = None) -> Kernel:
     """Forget the tags and slabs of loops that are gone, so that no new loop inherits them."""
     slabs = knl.schedule.slabs
-    lost = set((*knl.tags, *dict(slabs)) if inames is None else inames).difference(knl.inames)
+    lost = set(filterfalse(knl.has_iname, (*knl.tags, *dict(slabs)) if inames is None else inames))
     if inames is None:
         lost -= knl.inames_in_rules
     knl = knl.with_schedule(slabs=tuple(entry for entry in slabs if entry[0] not in lost))

@@ -176,7 +176,7 @@ class _Stage:
         namer = self.knl.namer()
         namer.taken.add(self.name)
         for at, label in enumerate(first.labels):
-            uses = [(self.knl.facts + p.statement.domain, p.args[at]) for p in self.group]
+            uses = [self.knl.use(p.statement.domain, p.args[at]) for p in self.group]
             if (layout := digits_of(uses, is_known, self.knl.sizes)) is None:
                 raise TransformError(
                     f"the part of '{self.staging.stem}' that the swept loops use has no bounded "
@@ -212,8 +212,8 @@ class _Stage:
         touched = hull([project(s, self._is_visible) for s in self._footprints()] or [_NOWHERE])
         outer = tuple(c for c in touched if c.names.isdisjoint(self.axes))
         known = self._extents() + outer
-        inner = (c for c in (*touched, *self._limits()) if c not in outer)
-        return (*known, *pruned(inner, self.knl.facts + known))
+        inner = [c for c in (*touched, *self._limits()) if c not in outer]
+        return (*known, *pruned(inner, self.knl.facts_for(*known, *inner) + known))
 
     def _extents(self) -> Constraints:
         return within_shape(map(variable, self.axes), (axis.extent for axis in self.axes.values()))

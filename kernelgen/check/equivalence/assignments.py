@@ -19,7 +19,13 @@ from kernelgen.ir.primitives.effects import has_effect
 from kernelgen.ir.propagation import with_indices_propagated
 from kernelgen.ir.reducers import is_ordered
 from kernelgen.ir.schedule import Rewrite
-from kernelgen.ir.statement import LOOP_BODY, Coordinate, Statement, rewrite_statements
+from kernelgen.ir.statement import (
+    LOOP_BODY,
+    Coordinate,
+    Statement,
+    expressions_of,
+    rewrite_statements,
+)
 from kernelgen.ir.variable import Accumulator, Control, Staged, Subtotal, Temporary
 
 Run = tuple[Instances, tuple[Affine, ...]]
@@ -110,7 +116,10 @@ class _Comparison:
     ) -> None:
         self.knl, self.prover = knl, Prover(knl, statements, assignments)
         read_only = frozenset(arg.name for arg in knl.args).difference(self.prover.assignments)
-        self.outside = Context(Guard(knl.facts), frozenset(), read_only)
+        facts = knl.facts_for(
+            *expressions_of(statements), *(c for s in statements for c in s.domain)
+        )
+        self.outside = Context(Guard(facts), frozenset(), read_only)
         self._assignments = assignments
         self._contexts: dict[object, list[Context]] = {}
 
