@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelgen.analysis.accesses import sites_by_array
+from kernelgen.analysis.accesses import sites_of
 from kernelgen.analysis.ranges import implies
 from kernelgen.analysis.shapes import least_extent
 from kernelgen.compat.declarations import (
@@ -29,7 +29,6 @@ from kernelgen.frontend.pending import SLICE
 from kernelgen.ir.affine import Affine, constant, variable
 from kernelgen.ir.expr import Access, Const, Expr, Op, access_rewriter, is_op
 from kernelgen.ir.kernel import Kernel
-from kernelgen.ir.unfold import with_rules_expanded
 from kernelgen.ir.variable import OpenExtent
 from kernelgen.transforms.layout import tag_array_axes
 from kernelgen.transforms.lookup import find_arrays
@@ -45,9 +44,7 @@ def tables(description: Description) -> dict[str, Any]:
 
 
 def native_declarations(description: Description) -> dict[str, native.Declared | None]:
-    items: dict[str, Any] = {
-        name: each and _native(each) for name, each in description.declared.items()
-    }
+    items: dict[str, Any] = {n: each and _native(each) for n, each in description.declared.items()}
     for name in description.writers:
         if is_read_only(description.declared.get(name)):
             raise LoopyError(f"'{name}' is declared as one that is only read, but is assigned.")
@@ -72,9 +69,8 @@ def _native(declared: Declaration) -> Any:
         space = space_name(declared.address_space)
         return native.TemporaryVariable(name, dtype, shape, address_space=space)
     strides = extents_of(declared.strides)
-    return native.GlobalArg(
-        name, dtype, shape, strides=None if None in (strides or ()) else strides
-    )
+    is_open = None in (strides or ())
+    return native.GlobalArg(name, dtype, shape, strides=None if is_open else strides)
 
 
 def fixed_offsets(description: Description) -> dict[str, Const]:
@@ -83,9 +79,8 @@ def fixed_offsets(description: Description) -> dict[str, Const]:
     for name, each in description.declared.items():
         if isinstance(each, GlobalArg) and each.offset not in (0, None, auto):
             is_plain = not (each.strides or each.dim_tags or each.order == "F")
-            if not (
-                isinstance(each.offset, Integral) and is_plain and description.default_order == "C"
-            ):
+            is_row_major = is_plain and description.default_order == "C"
+            if not (isinstance(each.offset, Integral) and is_row_major):
                 raise LoopyError(
                     f"'{name}' has the offset {each.offset}. That must be a number, for an array "
                     "in C's layout. Declare offset=lp.auto, and pass a view that starts there."
@@ -130,9 +125,8 @@ def _with_open_axes(knl: Kernel, declared: GlobalArg) -> Kernel:
     for axis, extent in enumerate(array.shape if isinstance(given, tuple | list) else ()):
         if given[axis] is None and extent.names.isdisjoint(knl.open_extents):
             name = knl.namer().name(f"{array.name}_shape_{axis}")
-            array = replace(
-                array, shape=(*array.shape[:axis], variable(name), *array.shape[axis + 1 :])
-            )
+            shape = (*array.shape[:axis], variable(name), *array.shape[axis + 1 :])
+            array = replace(array, shape=shape)
             size = OpenExtent(name, axis_of=(array.name, axis), at_least=extent)
             knl = knl.with_variables(array, size)
     return knl
@@ -148,7 +142,7 @@ def _with_room_assumed(knl: Kernel, description: Description) -> Kernel:
         for axis, extent in enumerate(array.shape)
         if extent.names & free
     ]
-    sites = sites_by_array(with_rules_expanded(knl).statements) if axes else {}
+    sites = sites_of(knl) if axes else {}
     for name, axis, extent in axes:
         needed = least_extent(sites.get(name, []), axis, knl.facts, knl.sizes)[0]
         if needed is not None and not implies(knl.facts, extent - needed):
@@ -175,9 +169,8 @@ def with_axes_tagged(knl: Kernel, ary_names: Any, dim_tags: Any) -> Kernel:
             raise LoopyError(f"'{array.name}' has {len(array.shape)} axes, not {len(tags)}.")
         # Open strides need no declaration: each call is specialised to the ones that it has.
         if "stride:auto" not in tags:
-            strides = tuple(
-                native.index_form(tag.removeprefix("stride:"), "a stride") for tag in tags
-            )
+            texts = (tag.removeprefix("stride:") for tag in tags)
+            strides = tuple(native.index_form(text, "a stride") for text in texts)
             if array.kind == "temporary" and not _keeps_apart(strides, array.shape, knl):
                 raise LoopyError(f"the strides of '{array.label}' may give two elements one place.")
             knl = knl.with_variables(replace(array, strides=strides))

@@ -22,7 +22,7 @@ from kernelgen.frontend.calls import Callee
 from kernelgen.frontend.expressions import BUILT_IN
 from kernelgen.frontend.pending import KernelCall
 from kernelgen.ir.affine import substitution, tidy
-from kernelgen.ir.expr import Access, Const, Expr, Op, Rule, Var, is_op, negate, rewriter
+from kernelgen.ir.expr import Access, Const, Expr, Op, Rule, Var, fold, is_op, negate, rewriter
 from kernelgen.ir.kernel import Kernel
 
 CONSTANTS: dict[str, Expr] = {
@@ -140,9 +140,6 @@ def _with_indexof(description: Description, layouts: Kernel, node: Expr) -> Expr
         return node
     if getattr(description.declared.get(element.array), "storage_shape", None):
         raise LoopyError(f"for indexof, declare the strides of '{element.array}', not its padding.")
-    offset: Expr = Const(0)
-    for subscript, stride in zip(
-        element.index, layouts.named[element.array].element_strides, strict=True
-    ):
-        offset = Op("add", (offset, Op("multiply", (subscript, stride.expr))))
-    return tidy(offset)
+    axes = zip(element.index, layouts.named[element.array].element_strides, strict=True)
+    terms = (Op("multiply", (subscript, stride.expr)) for subscript, stride in axes)
+    return tidy(fold("add", (Const(0), *terms)))

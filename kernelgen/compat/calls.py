@@ -41,11 +41,8 @@ def _is_same_part(target: Expr, argument: Expr) -> bool:
     if not (isinstance(target, Reduce) and isinstance(argument, Reduce)):
         return target is argument
     one, other = element_of(target), element_of(argument)
-    if (target.inames, one.array, len(one.index)) != (
-        argument.inames,
-        other.array,
-        len(other.index),
-    ):
+    is_alike = one.array == other.array and len(one.index) == len(other.index)
+    if not is_alike or target.inames != argument.inames:
         return False
     gaps = (affine(a) - affine(b) for a, b in zip(one.index, other.index, strict=True))
     return all(implies((), gap) and implies((), -gap) for gap in gaps)

@@ -117,7 +117,7 @@ def read_domains(domains: Any) -> tuple[Domain, ...]:
 
 def _chained(instructions: tuple[Instruction, ...]) -> tuple[Instruction, ...]:
     final = [each.copy(dependences_are_final=True) for each in instructions]
-    later = (each.copy(depends_on=each.depends_on | {last.id}) for last, each in pairwise(final))
+    later = (each.waiting_for([last.id]) for last, each in pairwise(final))
     return (*final[:1], *later)
 
 
@@ -142,9 +142,8 @@ def make_einsum(spec: str, arg_names: Sequence[str], **options: Any) -> Translat
     line = Line(1, f"{target} = {value}")
     instruction = Instruction("insn", line, (target,), (value,), within_inames=target.names)
     fixed = options.pop("fixed_parameters", None)
-    unit = make_kernel([], [], **options).described(
-        domains=tuple(domains), instructions=(instruction,)
-    )
+    unit = make_kernel([], [], **options)
+    unit = unit.described(domains=tuple(domains), instructions=(instruction,))
     return fix_parameters(unit, **fixed or {})
 
 

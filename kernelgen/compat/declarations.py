@@ -40,22 +40,25 @@ def extents_of(given: Any) -> tuple[Affine | None, ...] | None:
 
 def to_loopy_type(dtype: Any) -> np.dtype[Any] | None:
     """Types are numpy's own dtypes here."""
-    return (
-        None if dtype is None or dtype is auto else np.dtype(getattr(dtype, "numpy_dtype", dtype))
-    )
+    is_open = dtype is None or dtype is auto
+    return None if is_open else np.dtype(getattr(dtype, "numpy_dtype", dtype))
 
 
 def is_integer(value: object) -> bool:
     return isinstance(value, int | np.integer)
 
 
-@dataclass(frozen=True)
-class Declaration:
-    name: str
-    dtype: Any = None
+class Record:
+    """The base of the frozen dataclasses, which are changed as loopy's records are."""
 
     def copy(self, **changes: Any) -> Self:
-        return replace(self, **changes)
+        return replace(self, **changes)  # type: ignore[type-var]
+
+
+@dataclass(frozen=True)
+class Declaration(Record):
+    name: str
+    dtype: Any = None
 
     def renamed(self, names: Mapping[str, str]) -> Self:
         """With other names for itself, or for the sizes in its shape and strides."""

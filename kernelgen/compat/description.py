@@ -3,11 +3,11 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field
 from itertools import count
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
-from kernelgen.compat.declarations import Declaration
+from kernelgen.compat.declarations import Declaration, Record
 from kernelgen.compat.errors import LoopyError
 from kernelgen.errors import did_you_mean
 from kernelgen.frontend.loop_domains import Domain
@@ -17,6 +17,7 @@ from kernelgen.ir.expr import (
     Access,
     Expr,
     Reduce,
+    Rewriter,
     Rule,
     Var,
     all_of,
@@ -31,7 +32,7 @@ from kernelgen.transforms.lookup import matching_ids
 
 
 @dataclass(frozen=True, eq=False)
-class Instruction:
+class Instruction(Record):
     """`targets = values`. One with no values does nothing but carry dependences.
 
     Its scalars are all accesses: which of them are sizes is settled when the kernel is built.
@@ -79,14 +80,13 @@ class Instruction:
     def call(self) -> KernelCall | None:
         return next((value for value in self.values if isinstance(value, KernelCall)), None)
 
-    def copy(self, **changes: Any) -> Self:
-        return replace(self, **changes)
-
     def rewritten(self, rewrite: Callable[[Expr], Expr]) -> Self:
-        parts = {
-            p: tuple(map(rewrite, getattr(self, p))) for p in ("targets", "values", "predicates")
-        }
+        names = "targets", "values", "predicates"
+        parts = {name: tuple(map(rewrite, getattr(self, name))) for name in names}
         return self if parts.items() <= vars(self).items() else self.copy(**parts)
+
+    def waiting_for(self, ids: Iterable[str]) -> Self:
+        return self.copy(depends_on=self.depends_on.union(ids))
 
     def renamed(self, names: Mapping[str, str]) -> Self:
         inames = frozenset(names.get(iname, iname) for iname in self.within_inames)
@@ -97,7 +97,7 @@ class Instruction:
 
 
 @dataclass(frozen=True)
-class Description:
+class Description(Record):
     name: str
     domains: tuple[Domain, ...]
     """In these and in the assumptions, scalars all count as sizes."""
@@ -113,11 +113,11 @@ class Description:
     default_order: str = "C"
     index_dtype: str = "int32"
 
-    def copy(self, **changes: Any) -> Self:
-        return replace(self, **changes)
+    def with_each(self, change: Callable[[Instruction], Instruction]) -> Self:
+        return self.copy(instructions=tuple(map(change, self.instructions)))
 
-    def rewritten(self, rewrite: Callable[[Expr], Expr]) -> Self:
-        return self.copy(instructions=tuple(each.rewritten(rewrite) for each in self.instructions))
+    def rewritten(self, rewrite: Rewriter) -> Self:
+        return self.with_each(lambda each: each.rewritten(rewrite))
 
     def renamed(self, names: Mapping[str, str]) -> Self:
         """With other names for some of its variables, sizes, loops and rules."""
@@ -151,12 +151,8 @@ class Description:
         condition = all_of(dict.fromkeys((*parts, *map(_renamer({old: name}), parts))))
         at = home.inames.index(old) + 1
         wider = Domain((*home.inames[:at], name, *home.inames[at:]), condition, home.text)
-        return self.copy(
-            domains=tuple(wider if each is home else each for each in self.domains),
-            instructions=tuple(
-                each.renamed({old: name}) if each.id in ids else each for each in self.instructions
-            ),
-        )
+        widened = self.copy(domains=tuple(wider if each is home else each for each in self.domains))
+        return widened.with_each(lambda each: each.renamed({old: name}) if each.id in ids else each)
 
     @property
     def expressions(self) -> list[Expr]:

@@ -55,9 +55,6 @@ class _Typer:
         self.known: dict[Expr, str | None] = {}
         self.asked: set[str] = set()
 
-    def owner(self, name: str) -> str:
-        return type_owner(self.knl, name)
-
     def __call__(self, expr: Expr) -> str | None:
         if expr not in self.known:
             self.known[expr] = self._infer(expr)
@@ -65,7 +62,7 @@ class _Typer:
 
     def _infer(self, expr: Expr) -> str | None:
         if isinstance(expr, Access):
-            self.asked.add(name := self.owner(expr.array))
+            self.asked.add(name := type_owner(self.knl, expr.array))
             return self.dtypes.get(name)
         if isinstance(expr, Rule):
             return self(rule_body(expr))
@@ -123,9 +120,8 @@ def with_loopy_dtypes(
         known = fixed | dtypes
         for old, new in reversed(renamings):
             known |= {old: known[new]} if new in known else {}
-        body = _block_in_c(
-            plain.source.body, _settled(with_rules_expanded(plain), known, index_dtype)
-        )
+        typer = _settled(with_rules_expanded(plain), known, index_dtype)
+        body = _block_in_c(plain.source.body, typer)
         if body != plain.source.body:
             knl = with_rules_expanded(schedule(with_body(plain, body)))
     return knl.with_dtypes(dtypes)
@@ -136,7 +132,7 @@ def _settled(knl: kg.Kernel, fixed: Mapping[str, str], index_dtype: str) -> _Typ
     while stale:
         typer, stale = _Typer(knl, typer.dtypes, index_dtype), False
         for statement in knl.statements:
-            if (name := typer.owner(statement.target.array)) not in fixed:
+            if (name := type_owner(knl, statement.target.array)) not in fixed:
                 dtype = _combined(typer.dtypes.get(name), typer(statement.value))
                 if dtype and dtype != typer.dtypes.get(name):
                     typer.dtypes[name], stale = dtype, stale or name in typer.asked
@@ -180,7 +176,7 @@ def _as_in_c(value: Expr, context: str | None, typer: _Typer) -> Expr:
     """loopy writes C for the type of the target: literals take it, and integers divide as such."""
     if context is None or identity_update(value):
         return value
-    reads = {typer.dtypes.get(typer.owner(name)) for name in value.arrays}
+    reads = {typer.dtypes.get(type_owner(typer.knl, name)) for name in value.arrays}
 
     @cache
     def convert(node: Expr, is_double: bool) -> Expr:

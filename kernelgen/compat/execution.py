@@ -1,6 +1,8 @@
 """`event, outputs = knl(queue, ...)`."""
 
 from collections.abc import Callable, Mapping
+from functools import reduce
+from operator import getitem
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -81,7 +83,9 @@ class Executor:
             queue = args.pop("queue")
         try:
             latest = self._latest
-            lender = latest.lender if queue is latest.queue else self._lender_for(queue)
+            lender = latest.lender
+            if queue is not latest.queue and self.language == "opencl":
+                lender = lender_for(queue)
             if wait_for and lender:
                 lender.cl.enqueue_barrier(queue, wait_for=list(wait_for))
             values = self._native_values(args, lender)
@@ -108,9 +112,6 @@ class Executor:
         if self.options.return_dict:
             return event, dict(zip(self.outputs, outputs, strict=True))
         return event, self._separated(outputs) if self.separate_axes else tuple(outputs)
-
-    def _lender_for(self, queue: Any) -> Lender | None:
-        return lender_for(queue) if self.language == "opencl" else None
 
     def _check_and_call(
         self, queue: Any, lender: Lender | None, values: dict[str, Any]
@@ -274,16 +275,12 @@ def _write_back(stacked: Any, passed: Any, axes: tuple[int, ...]) -> None:
     if _is_list(passed):
         whole = np.moveaxis(stacked, axes, range(len(axes)))
         for index in np.ndindex(whole.shape[: len(axes)]):
-            if (part := _entry(passed, index)).size:
+            if (part := reduce(getitem, index, passed)).size:
                 part[...] = np.ascontiguousarray(whole[index])
 
 
 def _is_list(value: Any) -> bool:
     return isinstance(value, list | tuple) or getattr(value, "dtype", None) == np.dtype(object)
-
-
-def _entry(nested: Any, index: tuple[int, ...]) -> Any:
-    return _entry(nested[index[0]], index[1:]) if index else nested
 
 
 def _stacked(parts: Any, axes: tuple[int, ...]) -> Any:

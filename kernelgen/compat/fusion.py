@@ -93,11 +93,9 @@ def _private_names(description: Description) -> list[str]:
 
 def _with_ids_from(namer: Namer, description: Description) -> Description:
     ids = {each.id: namer.name(each.id) for each in description.instructions}
-    instructions = (
-        each.copy(id=ids[each.id], depends_on=frozenset(ids[id] for id in each.depends_on))
-        for each in description.instructions
+    return description.with_each(
+        lambda each: each.copy(id=ids[each.id], depends_on=frozenset(map(ids.get, each.depends_on)))
     )
-    return description.copy(instructions=tuple(instructions))
 
 
 def _renamed(unit: TranslationUnit, names: Mapping[str, str]) -> TranslationUnit:
@@ -115,11 +113,8 @@ def _with_data_flow(
             raise InvalidValueError(f"the data flow of '{name}' names a kernel that is not there.")
         writers = {each.id for each in parts[first].writers.get(name, ())}
         waiting = parts[then].matching(f"reads:{name} or writes:{name}")
-        instructions = (
-            each.copy(depends_on=each.depends_on | writers) if each in waiting else each
-            for each in parts[then].instructions
-        )
-        parts[then] = parts[then].copy(instructions=tuple(instructions))
+        edited = (i.waiting_for(writers) if i in waiting else i for i in parts[then].instructions)
+        parts[then] = parts[then].copy(instructions=tuple(edited))
     return parts
 
 

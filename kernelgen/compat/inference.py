@@ -23,28 +23,20 @@ def settled(description: Description) -> Description:
         for each in (each for each in instructions if not each.inames_are_final):
             if new := _inherited_inames(description, each, inames) - inames[each] - reduced[each]:
                 inames[each], is_growing = inames[each] | new, True
-    return description.copy(
-        instructions=tuple(
-            each.copy(
-                within_inames=inames[each],
-                inames_are_final=True,
-                depends_on=_dependences(description, each, inames[each] | reduced[each], ids),
-            )
-            for each in instructions
-        )
-    )
+
+    def written_out(each: Instruction) -> Instruction:
+        earlier = _dependences(description, each, inames[each] | reduced[each], ids)
+        return each.copy(within_inames=inames[each], inames_are_final=True, depends_on=earlier)
+
+    return description.with_each(written_out)
 
 
 def _stated_inames(
     description: Description, instruction: Instruction, reduced: frozenset[str]
 ) -> frozenset[str]:
     """Those that it names, and those that their domains are nested in."""
-    inames = instruction.within_inames
-    while (
-        outer := (description.parameters(inames | reduced) & description.home.keys())
-        - inames
-        - reduced
-    ):
+    inames, loops = instruction.within_inames, description.home.keys() - reduced
+    while outer := (description.parameters(inames | reduced) & loops) - inames:
         inames |= outer
     return inames
 

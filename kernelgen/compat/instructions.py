@@ -75,9 +75,7 @@ def _instruction(settings: Settings, scope: Scope) -> Instruction:
         left, right = (parse_loopy(settings.pop(side, "")) for side in ("left", "right"))
         tests = [parse_loopy(test) for test in settings.pop("tests", ())]
         scope.require_inames(inames := settings.pop("within_inames", frozenset()))
-        inames = inames.union(
-            *(loop_inames(e, scope.inames, SEGMENTED) for e in (left, right, *tests))
-        )
+        inames |= loop_inames(ast.Tuple([left, right, *tests]), scope.inames, SEGMENTED)
         is_empty = isinstance(right, ast.Tuple) and not right.elts
         targets, values = ([], []) if is_empty else convert_assignment(left, right, scope, inames)
         predicates = [_predicate(test, scope, inames) for test in tests]

@@ -31,9 +31,8 @@ def unordered_loops(knl: Kernel) -> tuple[frozenset[str], frozenset[str]]:
 
 
 def repeated_loops(knl: Kernel) -> set[str]:
-    loops = Counter(
-        node.iname for node in source.nodes(knl.source.body) if isinstance(node, source.For)
-    )
+    nodes = source.nodes(knl.source.body)
+    loops = Counter(node.iname for node in nodes if isinstance(node, source.For))
     return {iname for iname, count in loops.items() if count > 1}
 
 

@@ -34,9 +34,8 @@ def add_dtypes(kernel: TranslationUnit, dtype_dict: Mapping[Any, Any]) -> Transl
     known = {each.label for each in kernel.scheduled.variables} if is_built else description.names
     dtypes = dict(kernel.dtypes)
     for name, given in pairs_in(dtype_dict, "names with dtypes, like {'a,b': np.float32}"):
-        if name not in known and (
-            is_built or not any(name in s for s in sizes_in_shapes(description).values())
-        ):
+        sizes = () if is_built or name in known else sizes_in_shapes(description).values()
+        if name not in known.union(*sizes):
             raise LoopyError(f"there is no variable '{name}'.{did_you_mean(name, known)}")
         declared = getattr(description.declared.get(name), "dtype", None)
         earlier = dtypes.get(name) if declared is None else dtype_name(declared, f"'{name}'")
@@ -119,8 +118,8 @@ def _edited(
     kernel: TranslationUnit, match: str | None, edit: Callable[[Instruction], Instruction]
 ) -> TranslationUnit:
     """As in loopy, the other instructions keep the loops that were inferred for them."""
-    ids, instructions = _matching_ids(kernel, match), settled(kernel.description).instructions
-    return kernel.described(instructions=tuple(edit(i) if i.id in ids else i for i in instructions))
+    ids, description = _matching_ids(kernel, match), settled(kernel.description)
+    return kernel.copy(description=description.with_each(lambda i: edit(i) if i.id in ids else i))
 
 
 def _matches_only_fetches(kernel: TranslationUnit, match: str) -> bool:
@@ -168,7 +167,7 @@ def add_dependency(kernel: TranslationUnit, insn_match: str, depends_on: str) ->
     if _matches_only_fetches(kernel, insn_match) or _matches_only_fetches(kernel, depends_on):
         return kernel
     ids = _matching_ids(kernel, depends_on)
-    return _edited(kernel, insn_match, lambda each: each.copy(depends_on=each.depends_on | ids))
+    return _edited(kernel, insn_match, lambda each: each.waiting_for(ids))
 
 
 @transform
@@ -288,9 +287,7 @@ def add_barrier(
         barrier="local" if synchronization_kind == "local" else "global",
     )
     if insn_after is not None:
-        kernel = _edited(
-            kernel, insn_after, lambda i: i.copy(depends_on=i.depends_on | {barrier.id})
-        )
+        kernel = _edited(kernel, insn_after, lambda each: each.waiting_for([barrier.id]))
     return kernel.described(instructions=(*kernel.description.instructions, barrier))
 
 

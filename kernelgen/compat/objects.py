@@ -4,11 +4,12 @@ Wherever one holds an expression, that is pymbolic's, a number, or loopy's text.
 """
 
 from collections.abc import Iterable
-from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, NamedTuple, Self
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from kernelgen.compat.declarations import Record
 from kernelgen.compat.errors import LoopyError
 from kernelgen.compat.syntax import LINEAR, SWEEP
 
@@ -43,7 +44,7 @@ class AtomicInit(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class InstructionBase:
+class InstructionBase(Record):
     depends_on: Any = None
     happens_after: Any = None
     depends_on_is_final: bool | None = None
@@ -55,9 +56,6 @@ class InstructionBase:
     groups: Any = None
     conflicts_with_groups: Any = None
     no_sync_with: Any = None
-
-    def copy(self, **changes: Any) -> Self:
-        return replace(self, **changes)
 
 
 class MultiAssignmentBase(InstructionBase):

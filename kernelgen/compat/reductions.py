@@ -28,7 +28,7 @@ from kernelgen.ir.expr import (
 )
 from kernelgen.ir.kernel import Namer
 from kernelgen.ir.primitives.tuples import item_of, tuple_of
-from kernelgen.ir.reducers import REDUCERS, Reducer
+from kernelgen.ir.reducers import REDUCERS, Reducer, update_for
 from kernelgen.ir.unfold import identity_of
 
 
@@ -104,11 +104,8 @@ class _Speller:
     ) -> Iterator[Instruction]:
         """The starts go ahead of the loops that they are for, and so cannot wait for those."""
         loops = {iname for step in rest for iname in step.inames}
-        outside = {
-            each.id
-            for each in self.description.instructions
-            if loops.isdisjoint(each.within_inames)
-        }
+        instructions = self.description.instructions
+        outside = {each.id for each in instructions if loops.isdisjoint(each.within_inames)}
         last = whole.depends_on & outside
         for step in (*starts, *rest):
             part = whole.copy(
@@ -145,10 +142,8 @@ class _Speller:
         here = replacer({search: Var(best.inames[0])})
         value, index = self._temporary("best"), self._temporary("best_index")
         is_better = Op("less" if best.op == "min" else "greater", (best.body, value))
-        starts = [
-            _Step(value, identity_of(REDUCERS[str(best.op)].combine)),
-            _Step(index, Const(-1)),
-        ]
+        worst = identity_of(update_for(best.op))
+        starts = [_Step(value, worst), _Step(index, Const(-1))]
         return starts, [
             _Step(index, Op("where", (is_better, here(whole.values[1]), index)), best.inames),
             _Step(value, Op("where", (is_better, best.body, value)), best.inames),

@@ -2,6 +2,7 @@
 
 from dataclasses import fields
 from enum import Enum
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -34,10 +35,8 @@ class _Script:
         """Returns the variable that holds the unit."""
         variable = self.namer.name(self.stem)
         for position, (function, args, kwargs) in enumerate(unit.history):
-            words = [
-                *map(self._literal, args),
-                *(f"{k}={self._literal(v)}" for k, v in kwargs.items()),
-            ]
+            words = list(map(self._literal, args))
+            words += (f"{key}={self._literal(value)}" for key, value in kwargs.items())
             if position and function != "copy":
                 words.insert(0, variable)
             owner = variable if function == "copy" else "lp"
@@ -49,9 +48,7 @@ class _Script:
             return self.add(value)
         if isinstance(value, Declaration):
             given = ((f.name, getattr(value, f.name), f.default) for f in fields(value))
-            args = (
-                f"{name}={self._literal(item)}" for name, item, usual in given if item is not usual
-            )
+            args = (f"{name}={self._literal(v)}" for name, v, usual in given if v is not usual)
             return f"lp.{type(value).__name__}({', '.join(args)})"
         if isinstance(value, list | tuple | set | frozenset):
             return f"({''.join(f'{self._literal(item)}, ' for item in value).rstrip()})"
@@ -69,10 +66,6 @@ class _Script:
             return repr(np.dtype(value).name)
         if type(value).__module__.startswith("islpy"):
             return repr(str(value))
-        if (
-            value is None
-            or value is ...
-            or isinstance(value, str | int | float | complex | np.generic)
-        ):
+        if isinstance(value, str | int | float | complex | np.generic | EllipsisType | None):
             return repr(value)
         raise LoopyError(f"{value!r:.60} cannot be written as Python.")

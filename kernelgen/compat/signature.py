@@ -1,7 +1,6 @@
 """A kernel's arguments as loopy sees them: their order, roles and declarations."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import fields
 
 from kernelgen.compat.arrays import sizes_in_shapes
 from kernelgen.compat.build import CONSTANTS
@@ -23,9 +22,7 @@ def argument_names(description: Description, knl: Kernel) -> list[str]:
     """The declared ones in their order, then the others in the alphabet's."""
     present = {arg.name for arg in knl.args}.difference(knl.open_extents)
     declared = description.declared
-    given = [
-        n for n, d in declared.items() if n in present and not isinstance(d, TemporaryVariable)
-    ]
+    given = [n for n in declared if n in present and not isinstance(declared[n], TemporaryVariable)]
     return [*given, *sorted(present - declared.keys())]
 
 
@@ -93,10 +90,7 @@ def with_arguments(
     for arg in args:
         declared[arg.name] = arg
         if type(before := shown.get(arg.name)) is type(arg):
-            names = (each.name for each in fields(arg))
-            changes = {
-                n: getattr(arg, n) for n in names if getattr(arg, n) is not getattr(before, n)
-            }
+            changes = {n: v for n, v in vars(arg).items() if v is not getattr(before, n)}
             inferred = GlobalArg(arg.name, shape=auto) if isinstance(arg, GlobalArg) else arg
             written = description.declared.get(arg.name)
             declared[arg.name] = (written or inferred).copy(**changes) if changes else written

@@ -113,9 +113,8 @@ def _tree_of(expr: Any) -> ast.expr:
         case "comparison":
             return _infix(_tree_of(expr.left), expr.operator, _tree_of(expr.right))
         case "logical_not" | "bitwise_not":
-            return ast.UnaryOp(
-                _PREFIX["~" if kind == "bitwise_not" else "not"], _tree_of(expr.child)
-            )
+            operator = ast.Invert() if kind == "bitwise_not" else ast.Not()
+            return ast.UnaryOp(operator, _tree_of(expr.child))
         case "common_subexpression":
             return _tree_of(expr.child)
         case "if":

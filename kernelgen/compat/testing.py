@@ -67,16 +67,13 @@ def auto_test_vs_ref(
     got, seconds = run(test, print_code, max(warmup_rounds, 1))
     for name in (name for name in expected if name in test.scheduled.named):
         want = expected[name]
-        same, why = (check_result or _are_close)(
-            got[name].ravel()[: want.size].reshape(want.shape), want
-        )
+        result = got[name].ravel()[: want.size].reshape(want.shape)
+        same, why = (check_result or _are_close)(result, want)
         if not same:
             raise AutomaticTestFailure(f"'{name}' differs from the reference: {why}")
     if not quiet:
-        rates = (
-            f", {count / seconds:g} {label}/s"
-            for count, label in zip(op_count, op_label, strict=False)
-        )
+        counts = zip(op_count, op_label, strict=False)
+        rates = (f", {count / seconds:g} {label}/s" for count, label in counts)
         print(f"{test.name}: {seconds:g} s{''.join(rates)}")
     return {"elapsed_wall": seconds, "ref_elapsed_wall": ref_seconds}
 
@@ -107,11 +104,8 @@ def _random_arrays(
 
 
 def _are_close(got: Any, want: Any) -> tuple[bool, str | None]:
-    close = (
-        np.isclose(got, want, 1e-3, 1e-3, equal_nan=True)
-        if want.dtype.kind in "fc"
-        else got == want
-    )
+    is_inexact = want.dtype.kind in "fc"
+    close = np.isclose(got, want, 1e-3, 1e-3, equal_nan=True) if is_inexact else got == want
     if np.all(close):
         return True, None
     at = tuple(np.argwhere(~close)[0].tolist())

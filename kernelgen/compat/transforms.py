@@ -222,10 +222,8 @@ def set_temporary_address_space(
 
 @transform
 def tag_array_axes(kernel: TranslationUnit, ary_names: Any, dim_tags: Any) -> TranslationUnit:
-    separate = {
-        **kernel.separate_axes,
-        **dict.fromkeys(names_in(ary_names), separate_axes(dim_tags)),
-    }
+    tagged = dict.fromkeys(names_in(ary_names), separate_axes(dim_tags))
+    separate = {**kernel.separate_axes, **tagged}
     kernel = kernel.then(with_axes_tagged, ary_names, dim_tags)
     return kernel.copy(separate_axes={name: axes for name, axes in separate.items() if axes})
 

@@ -181,12 +181,10 @@ class TranslationUnit:
                 for name, table in (constants := tables(inner)).items():
                     label = f"{prefix}_{name}"
                     declared[label] = TemporaryVariable(label, initializer=table)
-                instructions[position] = call_by_keywords(
-                    each, prefix, inner, callee.scheduled, constants
-                )
-        return Linked(
-            description.copy(instructions=tuple(instructions), declared=declared), callees
-        )
+                knl = callee.scheduled
+                instructions[position] = call_by_keywords(each, prefix, inner, knl, constants)
+        description = description.copy(instructions=tuple(instructions), declared=declared)
+        return Linked(description, callees)
 
     def _callee(self, name: str, prefix: str) -> "TranslationUnit":
         inside = (iname for iname in self.lockstep if iname.startswith(f"{prefix}_"))
@@ -200,12 +198,7 @@ class TranslationUnit:
         """The native kernel before any transform, with its calls inlined."""
         description, callees = self.linked
         with as_loopy_errors():
-            kernels = {
-                prefix: kg.add_dtypes(
-                    each.scheduled, {(n,): dtype for n, dtype in each.dtypes.items()}
-                )
-                for prefix, each in callees.items()
-            }
+            kernels = {name: kg.add_dtypes(k.scheduled, k.dtypes) for name, k in callees.items()}
             return build(description, kernels, self.lockstep)
 
     @cached
@@ -266,9 +259,8 @@ class TranslationUnit:
             yield partial(self.copy(lockstep=lockstep)._nested_once, dtypes)
         fissioned, steps = with_fissions_in_text(self.description, self.steps)
         if steps != self.steps:
-            yield partial(
-                self.copy(description=fissioned, steps=steps).checked_by, _verified, dtypes
-            )
+            unit = self.copy(description=fissioned, steps=steps)
+            yield partial(unit.checked_by, _verified, dtypes)
         description = self.description
         is_mapped = any(call.function == "map_domain" for call in self.history)
         if is_mapped and not (description.loop_priorities or description.block_orders):
@@ -288,9 +280,8 @@ class TranslationUnit:
         knl, description = self.scheduled, self.linked.description
         check_shared_storage(knl, description, self.shared_storage)
         declared = (d for d in description.declared.values() if d and d.name in knl.sizes)
-        sizes = {
-            d.name: dtype_name(d.dtype, f"'{d.name}'") for d in declared if d.dtype is not None
-        }
+        typed = (each for each in declared if each.dtype is not None)
+        sizes = {each.name: dtype_name(each.dtype, f"'{each.name}'") for each in typed}
         given = {**sizes, **dtypes, **self.dtypes}
         renamings = [step.args[:2] for step in self.steps if step.function is kg.rename_argument]
         return with_loopy_dtypes(
@@ -320,9 +311,7 @@ class TranslationUnit:
             return self.checked_by(_verified, dtypes)
         # The builder must know them too, to tell which loops own a temporary's values.
         description = self.description
-        known = (
-            Op("equal", (Var(n), Const(v))) for n, v in sizes.items() if n in description.names
-        )
+        known = (Op("equal", (Var(n), Const(sizes[n]))) for n in sizes if n in description.names)
         unit = self.described(assumptions=(*description.assumptions, *known))
         return unit.then(fix_present_parameters, sizes).checked_by(_verified, dtypes)
 

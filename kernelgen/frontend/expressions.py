@@ -392,9 +392,8 @@ class _Converter:
         if name in ("min", "max") and len(args) > 2:
             return fold(function, args)
         if len(args) != arity:
-            raise ParseError(
-                f"'{name}' takes {arity} argument{'s' * (arity > 1)}, not {len(args)}."
-            )
+            noun = "arguments" if arity > 1 else "argument"
+            raise ParseError(f"'{name}' takes {arity} {noun}, not {len(args)}.")
         if name == "clip":
             return Op("minimum", (Op("maximum", args[:2]), args[2]))
         return Op(function, args, name if function == "cast" else None)
@@ -416,10 +415,8 @@ class _Converter:
     def _reduction(self, name: str, nodes: list[ast.expr]) -> Reduce | None:
         """None if this is an elementwise `min` or `max`. The loops get their domains later."""
         inames = listed_names(nodes[0]) if len(nodes) == 2 else ()
-        taken = self.in_use | set(self.params)
-        if name in ("min", "max") and not (
-            inames and set(inames) <= set(self.scope.inames) - taken
-        ):
+        free = set(self.scope.inames).difference(self.in_use, self.params)
+        if name in ("min", "max") and not (inames and free.issuperset(inames)):
             return None
         inames = self._reduced_inames(name, nodes)
         if name.startswith("arg") and len(inames) > 1:

@@ -45,7 +45,7 @@ class Nester:
         self.operands: dict[Item, _Operands] = {}
         self._convert(root, frozenset())
         self.write_counts = Counter(array_of(t) for item in assignments for t in item.targets)
-        self.loops_of_temporary: dict[str, set[str]] = {}
+        self.loops_of_temporary: dict[str, set[str]] = defaultdict(set)
 
     def _convert(self, parent: Item, outer: frozenset[str]) -> None:
         for item in (*parent.body, *parent.otherwise):
@@ -100,23 +100,20 @@ class Nester:
             pending = [*inames, *own_loops]
         while pending:
             iname = pending.pop()
-            bounds = self.domains.data_read_by(iname)
-            parents = self.domains.parents(iname).union(*map(self._loops_of_temporary, bounds))
+            of_bounds = (self.loops_of_temporary[name] for name in self.domains.data_read_by(iname))
+            parents = self.domains.parents(iname).union(*of_bounds)
             pending += parents - inames - own_loops
             inames |= parents - own_loops
         arrays, is_temporary = list(map(array_of, item.targets)), self.builder.symbols.is_temporary
         if all(map(is_temporary, arrays)):
             # A value made from `t`, which is set once in each iteration, belongs in the same loops.
-            inames.update(*(self._loops_of_temporary(name) for e in exprs for name in e.arrays))
+            inames.update(*(self.loops_of_temporary[name] for e in exprs for name in e.arrays))
         inames -= {*outer, item.iname}
         for array, target in zip(arrays, targets, strict=True):
             is_updated = any(array in value.arrays for value in values)
             if is_temporary(array) and self.write_counts[array] == 1 and not is_updated:
                 self.loops_of_temporary[array] = inames - target.names
         return inames
-
-    def _loops_of_temporary(self, name: str) -> set[str]:
-        return self.loops_of_temporary.get(name, set())
 
     def _nest(self, items: list[_Unplaced], outer: tuple[str, ...]) -> None:
         """Open the loop that the longest run of neighbours shares, and go on inside it."""

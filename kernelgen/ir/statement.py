@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from kernelgen.ir.affine import Affine, Constraints, loop_renamer
 from kernelgen.ir.cached import cached
-from kernelgen.ir.expr import Access, Expr, Operation, Rewriter, reduced_inames
+from kernelgen.ir.expr import Access, Expr, Operation, Rewriter, map_operands, reduced_inames
 from kernelgen.ir.instruction import MmaLoops
 from kernelgen.ir.records import replace
 from kernelgen.ir.source import Line
@@ -160,6 +161,12 @@ class Statement:
     def with_expressions(self, rewrite: Rewriter) -> "Statement":
         """With its target, value and conditions rewritten. `rewrite_statements` does it all."""
         target, conditions = self.target.rewritten(rewrite), tuple(map(rewrite, self.conditions))
+        return replace(self, target=target, value=rewrite(self.value), conditions=conditions)
+
+    def with_reads(self, rewrite: Rewriter) -> "Statement":
+        """`with_expressions`, but of the target only the subscripts change."""
+        target = self.target.rewritten(partial(map_operands, rewrite))
+        conditions = tuple(map(rewrite, self.conditions))
         return replace(self, target=target, value=rewrite(self.value), conditions=conditions)
 
     def with_loops_renamed(self, names: Mapping[str, str]) -> "Statement":

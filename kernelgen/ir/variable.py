@@ -1,6 +1,7 @@
 """A kernel's arguments and temporaries."""
 
 from dataclasses import KW_ONLY, dataclass
+from math import prod
 from typing import ClassVar, Literal, NamedTuple, Self
 
 from kernelgen.ir.affine import Affine, constant
@@ -84,10 +85,7 @@ class Variable:
     @property
     def element_count(self) -> Affine:
         """The elements that it occupies, padding included."""
-        count = constant(1)
-        for extent in self.padded_shape:
-            count *= extent
-        return count
+        return prod(self.padded_shape, start=constant(1))
 
     def with_leading_axes(self, extents: tuple[Affine, ...]) -> Self:
         added = len(extents)

@@ -46,6 +46,7 @@ from kernelgen.ir.variable import (
     ValueArgument,
     Variable,
 )
+from kernelgen.transforms.layout import with_later_axes
 from kernelgen.transforms.lookup import (
     Names,
     find_variables,
@@ -264,17 +265,15 @@ def _concatenate(first: Kernel, second: Kernel, namer: Namer) -> Kernel:
         tuple(dict.fromkeys(first.assumptions + second.assumptions)),
         first.source.indices + second.source.indices,
     )
-    schedules = first.schedule, second.schedule
+    early, late = first.schedule, second.schedule
     schedule = Schedule(
-        statements=first.statements + second.statements,
-        temporaries=first.temporaries + second.temporaries,
-        slabs=tuple(dict(second.schedule.slabs + first.schedule.slabs).items()),
-        block_rows=max(each.block_rows for each in schedules),
-        resident_blocks=max(each.resident_blocks for each in schedules),
-        cached_updates=tuple(
-            dict(second.schedule.cached_updates + first.schedule.cached_updates).items()
-        ),
-        rewrites=first.schedule.rewrites + second.schedule.rewrites,
+        statements=early.statements + late.statements,
+        temporaries=early.temporaries + late.temporaries,
+        slabs=tuple(dict(late.slabs + early.slabs).items()),
+        block_rows=max(early.block_rows, late.block_rows),
+        resident_blocks=max(early.resident_blocks, late.resident_blocks),
+        cached_updates=tuple(dict(late.cached_updates + early.cached_updates).items()),
+        rewrites=early.rewrites + late.rewrites,
     )
     knl = Kernel(first.name, both, schedule).with_tags({**second.tags, **first.tags})
     for arg in second.args:
@@ -379,11 +378,7 @@ def to_batched(
             origin=s.origin and Origin(s.origin.number, (batch, *s.origin.values)),
         )
 
-    open_extents = [
-        replace(v, axis_of=(v.axis_of[0], v.axis_of[1] + 1))
-        for v in knl.open_extents.values()
-        if v.axis_of[0] in names
-    ]
+    open_extents = [size for name in names for size in with_later_axes(knl, name, 0)]
     knl = knl.with_source(body=(source.For(iname, condition_of(domain), knl.source.body, line),))
     batched = (_with_batch_axis(v, count) for v in varying + shared)
     return knl.with_each_statement(in_batch).with_variables(*batched, *open_extents)

@@ -257,14 +257,13 @@ def _sweep(
 ) -> tuple[Kernel, tuple[str, ...]]:
     if given is not None:
         return find_inames(knl, given)
-    tile_loops = (
-        _tile_loops(knl, knl.statements[use.position], use.node) for use in find_uses(knl)
-    )
-    return knl, tuple(dict.fromkeys(iname for inames in tile_loops for iname in inames))
+    inames = (iname for use in find_uses(knl) for iname in _tile_loops(knl, use))
+    return knl, tuple(dict.fromkeys(inames))
 
 
-def _tile_loops(knl: Kernel, statement: Statement, use: Expr) -> list[str]:
+def _tile_loops(knl: Kernel, use: Use) -> list[str]:
     """The loops of the use that run within a tile: short ones, but not those that count tiles."""
+    statement = knl.statements[use.position]
     splits = (step.value for step in coordinates_in(statement.time) if len(step.value.terms) > 1)
     counters = {max(form.terms.items(), key=lambda term: abs(term[1]))[0] for form in splits}
 
@@ -274,7 +273,7 @@ def _tile_loops(knl: Kernel, statement: Statement, use: Expr) -> list[str]:
         values = constant_range(statement.domain, variable(iname))
         return values is not None and len(values) <= _LONGEST_TILE and Var(iname) not in counters
 
-    return [iname for iname in statement.inames if iname in use.names and is_in_tile(iname)]
+    return [iname for iname in statement.inames if iname in use.node.names and is_in_tile(iname)]
 
 
 def _outer(knl: Kernel, given: Names | None) -> tuple[str, ...] | None:

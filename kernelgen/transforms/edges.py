@@ -64,12 +64,9 @@ def _fill_whole_tile(knl: Kernel, name: str, shape: tuple[Affine, ...]) -> Kerne
         return not (constraint.names <= outer or of_a_split)
 
     cells = within_shape(map(affine, index), shape)
-    whole = _drop_edges(knl, fill, list(filter(is_edge, fill.domain)), outer)
-    domain = tuple(dict.fromkeys(cells + whole.domain))
-    edges = pruned(
-        _needing_zeros(knl, fill, list(filter(is_edge, fill.domain))),
-        knl.facts_for(*fill.domain) + domain,
-    )
+    dropped = list(filter(is_edge, fill.domain))
+    domain = tuple(dict.fromkeys(cells + _drop_edges(knl, fill, dropped, outer).domain))
+    edges = pruned(_needing_zeros(knl, fill, dropped), knl.facts_for(*fill.domain) + domain)
     value = Op("where", (condition_of(edges), fill.value, Const(0))) if edges else fill.value
     knl = _replace_statements(knl, {fill: replace(fill, domain=domain, value=value)})
     return knl.with_variables(replace(knl.named[name], shape=shape))

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kernelgen.analysis.ranges import Span, in_terms_of, span
 from kernelgen.errors import TransformError
-from kernelgen.ir.affine import substitution, variable
-from kernelgen.ir.expr import Access, Var, rewriter
+from kernelgen.ir.affine import loop_renamer, variable
+from kernelgen.ir.expr import Access, Var, replacer
 from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.reducers import is_ordered
 from kernelgen.ir.statement import WRITE, Loop, Statement, rewrite_statements
 from kernelgen.transforms.lookup import Names, find_inames, new_name
+from kernelgen.transforms.loops import static_span
 from kernelgen.transforms.reductions import loops_reduced_by, split_off_partial_result
 
 
@@ -56,17 +56,15 @@ def hoist_reduction(knl: Kernel, inames: Names, out_of: Names, suffix: str = "_a
     store, running = knl.statements[position], knl.statements[position].value
     nest = [*(s for s in knl.statements if s.target is running), replace(store, effect=WRITE)]
     rest = [s for s in knl.statements if s.target not in (running, stored)]
-    start = next(
-        at for at, s in enumerate(rest) if s.loops[: depth + 1] == update.loops[: depth + 1]
-    )
+    start = [s.loops[: depth + 1] for s in rest].index(update.loops[: depth + 1])
     # The pieces of the reduction are the slowest axes.
     copied.sort(key=lambda iname: iname in update.target.names)
-    spans = {iname: _span_of(knl, update, iname) for iname in copied}
+    spans = {iname: static_span(knl.with_statements([update]), iname) for iname in copied}
     index = tuple((variable(iname) - each.start).expr for iname, each in spans.items())
     cell = Access(stored.array, index, tuple(map(Var, update.inames[:depth])))
-    in_array = rewriter(lambda node: cell if node is stored else node)
+    in_array = replacer({stored: cell})
     names = {iname: new_name(knl, iname + suffix, iname) for iname in update.inames[depth:]}
-    renamed = substitution({old: Var(new) for old, new in names.items()})
+    renamed = loop_renamer(names)
     moved = rewrite_statements(nest, lambda expr: renamed(in_array(expr)))
     rest = list(rewrite_statements(rest, in_array))
     rest[start:start] = (_in_loops(statement, names) for statement in moved)
@@ -75,24 +73,13 @@ def hoist_reduction(knl: Kernel, inames: Names, out_of: Names, suffix: str = "_a
     return knl.with_statements(rest).with_variables(array).with_tags(tags)
 
 
-def _span_of(knl: Kernel, update: Statement, iname: str) -> Span:
-    uses = [(knl.facts + update.domain, variable(iname))]
-    if (stretch := span(uses, in_terms_of(knl.sizes), knl.sizes)) is None:
-        raise TransformError(f"the range of '{iname}' is not bounded by the sizes.")
-    return stretch
-
-
 def _first_update(knl: Kernel, inames: Sequence[str]) -> int:
-    found = [
-        position
-        for position, statement in enumerate(knl.statements)
-        if inames and set(inames) <= set(loops_reduced_by(knl, statement))
-    ]
-    if not found:
-        raise TransformError(f"no reduction runs over {', '.join(inames) or 'no loop'}.")
-    if is_ordered((update := knl.statements[found[0]]).update):
-        raise TransformError(f"the terms of this reduction must keep their order.\n{update.line}")
-    return found[0]
+    for position, s in enumerate(knl.statements):
+        if inames and set(inames) <= set(loops_reduced_by(knl, s)):
+            if not is_ordered(s.update):
+                return position
+            raise TransformError(f"the terms of this reduction must keep their order.\n{s.line}")
+    raise TransformError(f"no reduction runs over {', '.join(inames) or 'no loop'}.")
 
 
 def _in_loops(statement: Statement, names: dict[str, str]) -> Statement:

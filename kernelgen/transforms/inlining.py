@@ -76,9 +76,8 @@ def assignment_to_subst(
     readers = {at: matches(s) for at, s in enumerate(knl.statements) if s.reads & names}
     if not any(readers.values()):
         raise TransformError(f"no matching statement reads '{parts[0].label}'.")
-    retained = isinstance(parts[0], ArrayArgument) and (
-        force_retain_argument or not all(readers.values())
-    )
+    is_argument = isinstance(parts[0], ArrayArgument)
+    retained = is_argument and (force_retain_argument or not all(readers.values()))
     inliner = _Inliner(knl, parts[0], extra, retained)
     for position in filter(readers.get, readers):
         inliner.inline(position, names)
@@ -87,7 +86,7 @@ def assignment_to_subst(
     knl = without_unread(inliner.knl, names | inliner.absorbed)
     if inliner.dtype:
         knl = knl.with_dtypes({parts[0].label: inliner.dtype})
-    return _as_temporary(knl, parts[0].name) if isinstance(parts[0], ArrayArgument) else knl
+    return _as_temporary(knl, parts[0].name) if is_argument else knl
 
 
 def _as_temporary(knl: Kernel, name: str) -> Kernel:
@@ -145,12 +144,9 @@ class _Inliner:
                 use = self._use(read := Site(position, reader, access, conditions))
                 if uses.setdefault(access, use) is not use:
                     raise self._no_single_writer(read)
-        rewrite = replacer(uses)
-        conditions = tuple(map(rewrite, reader.conditions))
-        if nodes_of(Reduce, *conditions):
+        inlined = reader.with_reads(replacer(uses))
+        if nodes_of(Reduce, *inlined.conditions):
             raise TransformError(f"a reduction cannot move into this condition.\n{reader.line}")
-        target = reader.target.rebuild(tuple(map(rewrite, reader.target.children)))
-        inlined = replace(reader, target=target, value=rewrite(reader.value), conditions=conditions)
         self.knl = self.knl.with_statements_at({position: inlined})
 
     def _use(self, read: Site) -> Rule:
@@ -223,9 +219,7 @@ def _instance(writer: Statement, read: Site) -> Instance | None:
     ties = all_equal((prime(affine(stored)), affine(wanted)) for stored, wanted in pairs)
     domain = (prime(constraint) for constraint in writer.domain if not constraint.reads_data)
     # A loop that the subscripts leave open is taken to be the reader's own.
-    shared = {
-        iname: equal(prime(variable(iname)), variable(iname)) for iname in read.statement.inames
-    }
+    shared = {i: equal(prime(variable(i)), variable(i)) for i in read.statement.inames}
     unknowns = {iname: iname + "'" for iname in writer.inames}
     return solve_with_defaults((*domain, *ties), unknowns, shared, writer.target.names, known)
 

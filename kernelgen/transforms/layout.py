@@ -13,7 +13,7 @@ from kernelgen.ir.dtypes import itemsize
 from kernelgen.ir.expr import Access, Const, Expr, Op, access_rewriter
 from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.unfold import with_rules_expanded
-from kernelgen.ir.variable import Generated, Temporary, Variable
+from kernelgen.ir.variable import Generated, OpenExtent, Temporary, Variable
 from kernelgen.transforms.expansion import add_storage_axes, storage_axes
 from kernelgen.transforms.lookup import (
     Names,
@@ -213,19 +213,21 @@ def _split_axis(knl: Kernel, array: Variable, axis: int, length: int, order: str
     shape = (*array.shape[:axis], *extents, *array.shape[axis + 1 :])
     axes = [old + 1 if old > axis else old for old in array.axis_order]
     axes.insert(axes.index(axis) + 1, axis + 1)
-    later = [
-        v for v in knl.open_extents.values() if v.axis_of[0] == array.name and v.axis_of[1] > axis
-    ]
+    later = with_later_axes(knl, array.name, axis + 1)
     knl = knl.rewritten(access_rewriter([array.name], split))
     for declared in knl.source.temporaries:
         at = axis - len(array.shape) + len(declared.shape)
         if declared.name == array.name and at >= 0:
             declared_shape = (*declared.shape[:at], *extents, *declared.shape[at + 1 :])
             knl = knl.with_declarations(replace(declared, shape=declared_shape, order=None))
-    return knl.with_variables(
-        replace(array, shape=shape, order=tuple(axes), padding=None, strides=None),
-        *(replace(v, axis_of=(array.name, v.axis_of[1] + 1)) for v in later),
-    )
+    array = replace(array, shape=shape, order=tuple(axes), padding=None, strides=None)
+    return knl.with_variables(array, *later)
+
+
+def with_later_axes(knl: Kernel, array: str, axis: int) -> list[OpenExtent]:
+    """The array's open extents from `axis` on, once a new axis has been put before them."""
+    moved = (v for v in knl.open_extents.values() if v.axis_of[0] == array and v.axis_of[1] >= axis)
+    return [replace(size, axis_of=(array, size.axis_of[1] + 1)) for size in moved]
 
 
 def privatize_temporaries_with_inames(

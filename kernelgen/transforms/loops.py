@@ -9,10 +9,11 @@ from kernelgen.analysis.accesses import sites_of
 from kernelgen.analysis.arguments import require_kernel
 from kernelgen.analysis.ranges import Span, box, in_terms_of, span
 from kernelgen.errors import TransformError
-from kernelgen.ir.affine import Affine, constant, divide, variable, within as between
+from kernelgen.ir.affine import Affine, constant, divide, equal, variable, within as between
 from kernelgen.ir.expr import Access, Var, access_rewriter
 from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.statement import Statement, rewrite_statements
+from kernelgen.ir.tags import AUTO
 from kernelgen.transforms.lookup import (
     Names,
     Within,
@@ -57,12 +58,9 @@ def split_iname(
     """
     knl, iname = find_iname(knl, split_iname)
     length = whole_number(inner_length, f"the inner_length for '{iname}'")
-    if iname in knl.tags and knl.tags[iname] != "l.auto":
-        raise TransformError(
-            f"'{iname}' is tagged {knl.tags[iname]}. Split a loop before tagging it."
-        )
+    if (inherited := knl.tags.get(iname)) not in (None, AUTO):
+        raise TransformError(f"'{iname}' is tagged {inherited}. Split a loop before tagging it.")
     outer, inner = _part_names(knl, iname, outer_iname, inner_iname)
-    inherited = knl.tags.get(iname)
     value = length * variable(outer) + variable(inner)
     tile = between(variable(inner), 0, length)
     ends = [box(s.domain).get(Var(iname), (-inf, inf)) for s in knl.statements_in(iname)]
@@ -92,7 +90,8 @@ def with_slabs(knl: Kernel, iname: str, slabs: tuple[int, int]) -> Kernel:
     return knl.with_schedule(slabs=(*knl.schedule.slabs, (iname, (head, tail))))
 
 
-def _static_span(knl: Kernel, iname: str) -> Span:
+def static_span(knl: Kernel, iname: str) -> Span:
+    """A range in the sizes that holds the loop's values."""
     if (stretch := span(knl.uses_of(iname), in_terms_of(knl.sizes), knl.sizes)) is None:
         raise TransformError(f"the range of '{iname}' is not bounded by the sizes.")
     return stretch
@@ -129,20 +128,16 @@ def chunk_iname(
     knl, iname = find_iname(knl, split_iname)
     count = whole_number(num_chunks, f"the num_chunks for '{iname}'")
     outer, inner = _part_names(knl, iname, outer_iname, inner_iname)
-    start, length = _static_span(knl, iname)
+    start, length = static_span(knl, iname)
     each = (length + count - 1) // count
     matches = matching(knl, within)
     if each.terms:
         # The quotient is opaque to the checker, which only knows that it rises with the loop.
         piece = divide(variable(inner) - start, each)[0]
         first = start + each * variable(outer)
-        in_piece = between(variable(inner), first, first + each)
-        constraints = (
-            *between(variable(outer), 0, count),
-            *in_piece,
-            *between(piece - variable(outer), 0, 1),
-            each - 1,
-        )
+        constraints = between(variable(outer), 0, count)
+        constraints += between(variable(inner), first, first + each)
+        constraints += (*equal(piece, variable(outer)), each - 1)
         knl = reindex_loops(knl, {iname: variable(inner)}, (outer, inner), constraints, matches)
         knl = _with_owner(knl, inner, outer)
     else:
@@ -192,7 +187,7 @@ def join_inames(
     values: dict[str, Affine] = {}
     constraints: list[Affine] = [rest]
     for iname in reversed(joined):
-        start, length = _static_span(knl, iname)
+        start, length = static_span(knl, iname)
         length = length if length.terms or length.const > 0 else constant(1)
         count *= length
         rest, digit = (rest, rest) if iname == joined[0] else divide(rest, length)

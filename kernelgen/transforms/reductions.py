@@ -43,9 +43,7 @@ def split_off_partial_result(
         update,
         loops=tuple(loop for loop in update.loops if loop.iname in outer),
         domain=project(update.domain, in_terms_of(visible, data=True)),
-        conditions=tuple(
-            takewhile(lambda condition: condition.names <= visible, update.conditions)
-        ),
+        conditions=tuple(takewhile(lambda test: test.names <= visible, update.conditions)),
         time=tuple(
             takewhile(lambda s: isinstance(s, int) or s.value.names <= visible, update.time)
         ),

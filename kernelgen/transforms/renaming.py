@@ -261,12 +261,8 @@ def affine_map_inames(
         )
     matches = matching(knl, within)
     others = {name for tie in ties for name in tie.names} - {*old, *new, *knl.sizes}
-    for statement in knl.statements:
-        if (
-            set(old) & set(statement.inames)
-            and matches(statement)
-            and (missing := others - set(statement.inames))
-        ):
+    for statement in filter(matches, knl.statements):
+        if set(old) & set(statement.inames) and (missing := others - set(statement.inames)):
             raise TransformError(
                 f"this statement is not in the loop '{min(missing)}'.\n{statement.line}"
             )
@@ -286,11 +282,8 @@ def solve_equations(
     ties: list[Affine], unknowns: Sequence[str]
 ) -> tuple[dict[str, Affine], Constraints]:
     """The unknowns by Gaussian elimination, and the constraints under which that solves `ties`."""
-    if any(
-        atom.names & set(unknowns) and not isinstance(atom, Var)
-        for tie in ties
-        for atom in tie.terms
-    ):
+    atoms = (atom for tie in ties for atom in tie.terms if not isinstance(atom, Var))
+    if any(atom.names.intersection(unknowns) for atom in atoms):
         raise TransformError(f"the equations must be affine in {', '.join(unknowns)}.")
     pending = list(ties)
     pivots: dict[str, Affine] = {}
@@ -298,19 +291,15 @@ def solve_equations(
         if not (rows := [tie for tie in pending if tie.factor(name)]):
             raise TransformError(f"the equations do not determine '{name}'.")
         pending.remove(pivot := min(rows, key=lambda tie: abs(tie.factor(name))))
-
-        def cleared(tie: Affine, name: str = name, pivot: Affine = pivot) -> Affine:
-            return (
-                (tie * pivot.factor(name)).plus(pivot, -tie.factor(name))
-                if tie.factor(name)
-                else tie
-            )
-
-        pending = list(map(cleared, pending))
-        pivots = {other: cleared(tie) for other, tie in pivots.items()} | {name: pivot}
+        pending = [_cleared(tie, name, pivot) for tie in pending]
+        pivots = {n: _cleared(tie, name, pivot) for n, tie in pivots.items()} | {name: pivot}
     values, constraints = {}, [c for tie in pending for c in equal(tie, 0)]
     for name, tie in pivots.items():
-        rest = tie - Affine({Var(name): tie.factor(name)})
+        rest = tie.without(name)
         values[name] = -rest // tie.factor(name)
         constraints += equal(rest % abs(tie.factor(name)), 0)
     return values, tuple(constraints)
+
+
+def _cleared(tie: Affine, name: str, pivot: Affine) -> Affine:
+    return (tie * pivot.factor(name)).plus(pivot, -tie.factor(name)) if tie.factor(name) else tie

@@ -47,10 +47,9 @@ def extract_subst(
     if unused := [param for param in params if params[param] not in pattern.names]:
         raise TransformError(f"the parameter '{unused[0]}' does not occur in '{template}'.")
     matches = matching(knl, within)
+    rule = Rule(name, tuple(params.values()), (), pattern)
     statements = tuple(
-        _extract_from(knl, s, Rule(name, tuple(params.values()), (), pattern), template)
-        if matches(s) and not identity_update(s.value)
-        else s
+        _extract_from(knl, s, rule, template) if matches(s) and not identity_update(s.value) else s
         for s in knl.statements
     )
     if statements == knl.statements:

@@ -107,9 +107,8 @@ def parallel_scan(
         )
     if (tag := checked_tag(outer_tag)) not in (None, *BLOCK_AXES):
         raise TransformError(f"the outer_tag of a scan is a block axis or None, not '{tag}'.")
-    if tag and any(
-        s.first.reads_data or s.length.reads_data or s.length.names - knl.sizes for s in scans
-    ):
+    reads_data = any(scan.first.reads_data or scan.length.reads_data for scan in scans)
+    if tag and (reads_data or any(scan.length.names - knl.sizes for scan in scans)):
         raise TransformError(
             f"a scan over the grid needs a length that only depends on the sizes. Pass "
             f"outer_tag=None, for one block a row.\n{scans[0].start.line}"

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import count
 
 from kernelgen.analysis.accesses import data_bounds, occurrences
@@ -123,9 +122,8 @@ class _Pattern:
             return Var(f"%{len(self.args) - 1 if top else self.args.index(affine(expr))}")
         if not expr.names & self.sweep:
             return expr
-        return expr.rebuild(
-            tuple(self._placeholder(child, label, False) for child in expr.children)
-        )
+        children = (self._placeholder(child, label, False) for child in expr.children)
+        return expr.rebuild(tuple(children))
 
     def _outer_loops(self, knl: Kernel, staging: Staging) -> tuple[Loop, ...]:
         """The loops that the temporary is filled in."""
@@ -143,16 +141,10 @@ class _Pattern:
                 )
             return tuple(loop for loop in loops if loop.iname in staging.outer)
         first_swept = min(map(self.statement.inames.index, self.sweep), default=len(loops))
-        return tuple(
-            loop
-            for loop in loops
-            if loop.iname in needed
-            or (tag := knl.tags.get(loop.iname)) in BLOCK_AXES
-            or (
-                self.statement.loops.index(loop) < first_swept
-                and tag not in (*THREAD_AXES, *INNERMOST, AUTO)
-            )
-        )
+        for iname in self.statement.inames[:first_swept]:
+            if knl.tags.get(iname) not in (*THREAD_AXES, *INNERMOST, AUTO):
+                needed |= {iname}
+        return tuple(s for s in loops if s.iname in needed or knl.tags.get(s.iname) in BLOCK_AXES)
 
 
 class _Stage:
@@ -227,16 +219,14 @@ class _Stage:
         sure = self._sees_all_bounds() and all(
             c.is_test or c in self._conditions() for p in self.group for c in p.use.conditions
         )
-        return tuple(
-            constraint
-            for access, conditions in occurrences(without_rules(self.body))
-            if isinstance(access, Access) and not conditions and self._is_visible(access)
-            for subscript, extent in zip(
-                access.index, self.knl.named[access.array].shape, strict=True
-            )
-            if subscript.is_index and not (sure and any(opaque_atoms([affine(subscript)])))
-            for constraint in within(affine(subscript), 0, extent)
-        )
+        limits: Constraints = ()
+        for access, conditions in occurrences(without_rules(self.body)):
+            if isinstance(access, Access) and not conditions and self._is_visible(access):
+                shape = self.knl.named[access.array].shape
+                for subscript, extent in zip(access.index, shape, strict=True):
+                    if subscript.is_index and not (sure and any(opaque_atoms([affine(subscript)]))):
+                        limits += within(affine(subscript), 0, extent)
+        return limits
 
     def _sees_all_bounds(self) -> bool:
         """Whether the uses' domains keep nothing from a copy that is not in their loops."""
@@ -317,12 +307,8 @@ class _Stage:
         def serve(node: Expr) -> Expr:
             return cells.get((node, False)) or map_operands(serve, node)
 
-        target = cells.get((statement.target, True))
-        target = target or statement.target.rewritten(partial(map_operands, serve))
-        conditions = tuple(map(serve, statement.conditions))
-        return replace(
-            statement, target=target, value=serve(statement.value), conditions=conditions
-        )
+        served = statement.with_reads(serve)
+        return replace(served, target=cells.get((statement.target, True), served.target))
 
     def _stores(self, ids: Namer) -> tuple[list[Statement], list[str]]:
         """The statements that write back exactly the elements that the uses write."""

@@ -4,69 +4,45 @@ result would be wrong. Only lowering makes them."""
 from kernelgen.ir.dtypes import Signature
 from kernelgen.ir.primitives.record import Primitive
 
-
-def _checked(name: str, arity: int, body: str) -> Primitive:
-    return Primitive(
-        f"checked_{name}",
-        operands=arity,
-        is_public=False,
-        typing=lambda dtypes: Signature(dtypes, dtypes[0]),
-        c_integer=body,
-        can_fail=True,
-    )
-
-
-PRIMITIVES = (
-    _checked(
-        "range",
-        3,
-        """
+_BODIES = {
+    "range": """
         if (a < b || a > c) $fail;
         return a;""",
-    ),
-    _checked(
-        "add",
-        2,
-        """
+    "add": """
         const $type result = ($unsigned)a + b;
         if (((a ^ result) & (b ^ result)) < 0) $fail;
         return result;""",
-    ),
-    _checked(
-        "subtract",
-        2,
-        """
+    "subtract": """
         const $type result = ($unsigned)a - b;
         if (((a ^ b) & (a ^ result)) < 0) $fail;
         return result;""",
-    ),
     # A product that wraps is off by 2**64 at least, which even a float32 shows.
-    _checked(
-        "multiply",
-        2,
-        """
+    "multiply": """
         const $type result = ($unsigned)a * b;
         const float gap = (float)a * (float)b - (float)result;
         if (gap > 1e18f || gap < -1e18f) $fail;
         return result;""",
-    ),
-    _checked(
-        "power",
-        2,
-        """
+    "power": """
         $type result = 1;
         for (; b > 0; b >>= 1) {
           if (b & 1) result = $checked_multiply(result, a, error, number);
           if (b > 1) a = $checked_multiply(a, a, error, number);
         }
         return result;""",
-    ),
-    _checked(
-        "left_shift",
-        2,
-        """
+    "left_shift": """
         const $type result = $left_shift(a, b);
         if ($right_shift(result, b) != a) $fail;
         return result;""",
-    ),
+}
+
+PRIMITIVES = tuple(
+    Primitive(
+        f"checked_{name}",
+        operands=3 if name == "range" else 2,
+        is_public=False,
+        typing=lambda dtypes: Signature(dtypes, dtypes[0]),
+        c_integer=body,
+        can_fail=True,
+    )
+    for name, body in _BODIES.items()
 )
