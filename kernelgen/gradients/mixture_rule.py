@@ -7,6 +7,7 @@ chain of products that `fuse_reductions` can tile. The ordinary rules go on from
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from itertools import starmap
 from typing import NamedTuple
 
 from kernelgen.analysis.ranges import implies, project
@@ -117,8 +118,8 @@ class MixtureRule:
 
     # Values
 
-    def _exponential(self, score: Expr, name: str = "exp") -> Expr:
-        gap, rate = Op("subtract", (score, self.top)), self.mixture.total.rate
+    def _exponential(self, score: Expr, top: Expr, name: str = "exp") -> Expr:
+        gap, rate = Op("subtract", (score, top)), self.mixture.total.rate
         return Op(name, (gap if rate == 1 else Op("multiply", (Const(rate), gap)),))
 
     def _kept(self, value: Expr) -> Expr:
@@ -132,7 +133,7 @@ class MixtureRule:
         scores = source.For(
             TERM, self.along(TERM), (self.assign(score, mixture.score),), mixture.line
         )
-        weight = self._kept(Op("multiply", (self._exponential(score), self.inverse)))
+        weight = self._kept(Op("multiply", (self._exponential(score, self.top), self.inverse)))
         if mixture.total.rounding:
             weight = Op("cast", (weight,), mixture.total.rounding)
         result = self.total(TERM, Op("multiply", (weight, mixture.column)))
@@ -140,7 +141,8 @@ class MixtureRule:
             scores,
             self.assign(self.top, Reduce("max", (TERM,), (self.along(TERM),), score)),
             self.assign(
-                self.inverse, Op("divide", (Const(1), self.total(TERM, self._exponential(score))))
+                self.inverse,
+                Op("divide", (Const(1), self.total(TERM, self._exponential(score, self.top)))),
             ),
             *self.nest({self.own: self.width}, self.assign(target, result)),
         )
@@ -173,13 +175,16 @@ class MixtureRule:
     ) -> source.Block:
         mixture, own = self.mixture, BOUND + self.own + "_seed"
         self.types.dtypes[seed] = self.types.dtypes[mixture.target.array]
-        given, offset = Access(seed, mixture.target.index), self.array("row_offset", mixture.rows)
+        given = Access(seed, mixture.target.index)
+        # Rows of whole 16 bytes can be fetched by a copy engine, whatever the length.
+        padded = {**mixture.rows, mixture.row: (mixture.rows[mixture.row] + 3) // 4 * 4}
+        top, inverse, offset = (self.array(f"row_{s}", padded) for s in ("top", "share", "offset"))
 
         def seeded(factor: Expr) -> Expr:
             term = renamed(Op("multiply", (given, factor)), {self.own: Var(own)})
             return Reduce("sum", (own,), (_domain(own, self.width),), term)
 
-        weight = Op("multiply", (self._exponential(mixture.score, "decay"), self.inverse))
+        weight = Op("multiply", (self._exponential(mixture.score, top, "decay"), inverse))
         change = Op(
             "multiply", (weight, Op("subtract", (self._kept(seeded(mixture.column)), offset)))
         )
@@ -192,7 +197,8 @@ class MixtureRule:
         passes.add_shares(mixture.score, change)
         if gate := product_of(mixture.total.weights):
             passes.add_shares(gate, Op("multiply", (weight, seeded(mixture.column))))
-        offsets = self.nest(mixture.rows, self.assign(offset, seeded(result)))
+        values = {offset: seeded(result), top: self.top, inverse: self.inverse}
+        offsets = self.nest(mixture.rows, *starmap(self.assign, values.items()))
         return (*self.with_own_names(offsets), *passes.block(ordinary))
 
 

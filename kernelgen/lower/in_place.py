@@ -22,7 +22,8 @@ def add_in_place(env: Environment, launch: Launch) -> Launch:
         if len(positions) == 3 and (seed := _seed(env, product, positions, statements)):
             start, middle, end = positions
             total = statements[end].target
-            changed[start] = replace(statements[start], target=total, value=seed)
+            seeding = replace(statements[start], target=total, value=seed)
+            changed[start] = None if seed is total else seeding
             changed[middle], changed[end] = replace(product, target=total), None
 
     def rewritten(body: Body) -> Iterator[Node]:

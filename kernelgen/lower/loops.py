@@ -112,6 +112,9 @@ class Loops:
             test = values.holds(pruned(guard, context.constraints) or guard)
             return If(test, self.code(run, context.knowing(guard)))
         inside = replace(context, conditions=context.conditions | {guard})
+        if self.env.fragments:
+            # Beside a chain of products this is slow code anyway, and not worth several versions.
+            inside = replace(inside, versions_left=0)
         return If(values.condition(guard), self.code(run, inside))
 
     # Guards

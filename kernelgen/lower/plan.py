@@ -1,5 +1,7 @@
 """Settling what a schedule leaves open, and checking the result."""
 
+from functools import lru_cache
+
 from kernelgen.analysis.accesses import sites_by_array
 from kernelgen.analysis.arguments import require_kernel
 from kernelgen.analysis.storage_types import storage_dtypes
@@ -40,10 +42,15 @@ def settle(knl: Kernel) -> tuple[Kernel, dict[str, Affine]]:
     return count_from_zero(knl)
 
 
-@collector_paused()
 def plan(knl: Kernel, machine: Machine) -> tuple[Proof, dict[str, Affine]]:
     """Settle the schedule and check it. No dtypes are needed."""
-    knl, lengths = settle(with_rules_expanded(require_kernel(knl)))
+    return _plan(require_kernel(knl), machine)
+
+
+@lru_cache(maxsize=1)  # a schedule that has just been judged is generated next
+@collector_paused()
+def _plan(knl: Kernel, machine: Machine) -> tuple[Proof, dict[str, Affine]]:
+    knl, lengths = settle(with_rules_expanded(knl))
     sites = sites_by_array(knl.statements)
     check_bounds(knl, sites)
     check_initialised(knl, sites)

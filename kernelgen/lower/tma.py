@@ -106,6 +106,14 @@ def select_tma(env: Environment, launch: Launch) -> Launch:
     def add_handshakes(loop: Repeat, filled: list[Ring]) -> Body:
         """A stage is held from its first reader to its last."""
         readers = {channels[ring.fill]: _readers_of(ring.tile.name, loop) for ring in filled}
+        # Vectors are small, so they can come early and leave together, behind one fence.
+        vectors = [each for each in readers if len(each.ring.tile.shape) == 2]
+        if vectors and env.fragments:
+            start, end = (
+                pick((readers[c][at] for c in some), key=loop.body.index)
+                for pick, some, at in ((min, readers, 0), (max, vectors, -1))
+            )
+            readers |= {each: [start, end] for each in vectors}
         body: list[Node] = []
         for node in loop.body:
             first, last = ([c for c, own in readers.items() if own[at] is node] for at in (0, -1))

@@ -174,7 +174,8 @@ def _defer_last_product(
     acquires = _trailing_acquires(loop.body[: groups[-1]])
     early, middle = loop.body[: groups[-2]], loop.body[groups[-2] + 1 : groups[-1] - len(acquires)]
     releases = loop.body[groups[-1] + 1 :]
-    late = arrays_in((*acquires, last, *releases))
+    # A tile that both read is just held for longer: its ring has another stage.
+    late = arrays_in((last,)).difference(ring.tile.name for ring in env.rings_via("tma"))
     if not (releases and all(isinstance(node, ReleaseStage) for node in releases)):
         return None
     has_barriers = any(isinstance(node, Barrier) for node in descendants(loop.body))

@@ -1,5 +1,6 @@
 """Schedules for chains of products: on tensor cores, on a GPU's threads, and on a CPU's vectors."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from math import inf
@@ -7,18 +8,19 @@ from typing import NamedTuple
 
 from kernelgen.analysis.products import as_copy
 from kernelgen.errors import TransformError
-from kernelgen.ir.affine import constant
-from kernelgen.ir.dtypes import HALVES
-from kernelgen.ir.expr import Access, Rule, is_op
+from kernelgen.ir.affine import Affine, constant
+from kernelgen.ir.dtypes import HALVES, itemsize
+from kernelgen.ir.expr import Access, Rule, Var, is_op, nodes_of
 from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.statement import Statement
+from kernelgen.ir.variable import UserTemporary
 from kernelgen.lower.machine import Machine
 from kernelgen.schedule.chains import LONG_ROW, WIDEST, Chain, Span, chains_in, without_passes
 from kernelgen.schedule.draft import Draft, Part, Recipe
 from kernelgen.schedule.judge import Judge
 from kernelgen.schedule.steps import replay
 from kernelgen.transforms.data import precompute
-from kernelgen.transforms.layout import pad_array, tag_array_axes
+from kernelgen.transforms.layout import pad_array, set_temporary_address_space, tag_array_axes
 from kernelgen.transforms.loops import split_iname
 from kernelgen.transforms.one_pass.closed_forms import BOUND
 from kernelgen.transforms.one_pass.fuse_reductions import fuse_reductions
@@ -75,6 +77,9 @@ class _Pass:
         *self.blocks, self.step, self.row = last.inames[:-2]
         own = [statement for statement in own if self.step in statement.inames]
         sums = [s for s in own if s.update and not isinstance(s.value, Access)]
+        uses = nodes_of(Rule, *(s.value for s in own if not s.update))
+        self.vectors = {use.name: use for use in uses if len(use.args) == 1}
+        """The rules that give a number for each term."""
         self.products = list(map(_product_of, sums))
         self.columns = list(dict.fromkeys(product.column for product in self.products))
         self.arrays = list(dict.fromkeys(s.target.array for s in own if len(s.target.index) == 2))
@@ -99,19 +104,39 @@ class _Pass:
     def stage(self, draft: Draft, rows: list[str]) -> tuple[list[str], list[str]]:
         """Returns the tiles that are filled once for a block, and those that change."""
         once, changing = list[str](), list[str]()
+        users: dict[str, list[_Product]] = defaultdict(list)
         for product in self.products:
             for factor in (product.left, product.right):
-                if not isinstance(factor, Rule):
-                    continue
-                name = draft.name(factor.name.replace("_padded", "_tile"))
-                stays = factor is product.left and not product.steps
-                outer = self.blocks if stays else [*self.blocks, self.step, *product.steps]
-                sweep = ",".join([*rows, product.column, product.depth])
-                options = {"temporary_name": name, "precompute_outer_inames": ",".join(outer)}
-                draft.call(precompute, factor.name, sweep, **options)
-                (once if stays else changing).append(name)
-                self.arrays += [name] if factor is product.left else []
+                if isinstance(factor, Rule):
+                    users[factor.name].append(product)
+        for rule, products in users.items():
+            name, first = draft.name(rule.replace("_padded", "_tile")), products[0]
+            is_left = isinstance(first.left, Rule) and first.left.name == rule
+            stays = is_left and not first.steps
+            outer = self.blocks if stays else [*self.blocks, self.step, *first.steps]
+            loops = (iname for each in products for iname in (each.column, each.depth))
+            options = {"temporary_name": name, "precompute_outer_inames": ",".join(outer)}
+            draft.call(precompute, rule, ",".join(dict.fromkeys([*rows, *loops])), **options)
+            (once if stays else changing).append(name)
+            self.arrays += [name] if is_left else []
         return once, changing
+
+    def stage_vectors(self, draft: Draft, rows: list[str]) -> Iterator[str]:
+        """Those whose rows are sure to start on 16 bytes, as asynchronous copies want."""
+        for rule, use in self.vectors.items():
+            read = as_copy(use.body).source
+            if not (isinstance(read, Access) and read.index[-1] is Var(use.params[0])):
+                continue
+            array = draft.knl.named[read.array]
+            *strides, last = (s * itemsize(array.dtype or "float32") for s in array.element_strides)
+            if last.terms or last.const > 8 or any(stride % 16 != Affine() for stride in strides):
+                continue
+            if isinstance(array, UserTemporary):
+                draft.call(set_temporary_address_space, array.name, "global")
+            name, outer = draft.name(rule.replace("_padded", "_tile")), [*self.blocks, self.step]
+            options = {"temporary_name": name, "precompute_outer_inames": ",".join(outer)}
+            draft.call(precompute, rule, ",".join([*rows, self.products[0].column]), **options)
+            yield name
 
 
 def _padded(span: Span, multiple: int) -> int:
@@ -144,8 +169,11 @@ def _on_tensor_cores(instruction: str, chain: Chain, machine: Machine, draft: Dr
     # A thread holds half as many registers as a row has results and scores.
     tile = draft.choose("tile", 128 if by_groups and width + 128 * scores <= 256 else 64, 64, 128)
     room = (machine.local_bytes - 1024) // 2 - rows * depth
-    stages = draft.choose("stages", 2, 2, 3)
-    while tile > 16 and stages * tile * (depth + width) > room:
+    fetched = depth + _total(chain.other_columns, 32)
+    # A tile that serves two products is held for long, so its ring needs more stages.
+    is_deep = fetched < depth + width and 4 * tile * (fetched + 8) <= room
+    stages = draft.choose("stages", 4 if is_deep else 2, 2, 3)
+    while tile > 16 and stages * tile * fetched > room:
         tile //= 2
     options: dict[str, int] = {"round_weights": True}
     if chain.group:
@@ -166,6 +194,7 @@ def _on_tensor_cores(instruction: str, chain: Chain, machine: Machine, draft: Dr
             fill = next(s for s in draft.knl.statements if s.target.array == name)
             draft.call(split_iname, fill.inames[-1], 8, inner_tag="vec")
         draft.call(swizzle, ",".join(once + changing))
+        changing += fused.stage_vectors(draft, loops)
         triples = (f"{loops[-1]},{each.column},{each.depth}" for each in fused.products)
         draft.call(tensorize, "; ".join(dict.fromkeys(triples)), instruction)
         fills = [s for s in draft.knl.statements if s.target.array in changing]

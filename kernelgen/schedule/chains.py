@@ -18,10 +18,10 @@ from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.statement import Statement
 from kernelgen.ir.unfold import with_rules_expanded
 from kernelgen.ir.variable import Accumulator, ArrayArgument, UserTemporary, Variable
-from kernelgen.transforms.one_pass.closed_forms import BOUND
+from kernelgen.transforms.one_pass.closed_forms import BOUND, renamed
 from kernelgen.transforms.one_pass.fuse_reductions import plan_fusion
 from kernelgen.transforms.one_pass.members import Fusion
-from kernelgen.transforms.one_pass.totals import TERM, extent_of
+from kernelgen.transforms.one_pass.totals import TERM, extent_of, product_of
 
 WIDEST = 256
 """A row's factors and results have to stay on the chip, so their loops must be short."""
@@ -59,6 +59,17 @@ class Chain:
     terms: int | None
     group: int | None
     """Where only a few rows share their terms' factors, as in decoding: how many do."""
+
+    @property
+    def other_columns(self) -> Iterator[Span]:
+        """The widths of the columns that cannot share a tile with a factor of the scores."""
+        sums = self.fusion.inner_reductions
+        for total in self.fusion.totals:
+            for iname, extent in total.extents.items():
+                terms = (renamed(r.body, {r.inames[0]: Var(iname)}) for r in sums)
+                is_shared = product_of(total.columns) in set(walk(*terms))
+                if not is_shared or extent.terms or extent.const % 32:
+                    yield self.widths[iname]
 
 
 def chains_in(knl: Kernel, sizes: Mapping[str, int]) -> Iterator[Chain]:

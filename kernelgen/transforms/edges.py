@@ -119,7 +119,9 @@ def _widen_update(knl: Kernel, position: int, reads: list[Access]) -> Kernel:
         shape = tuple(constant(max(n.const, int(high) + 1)) for n, (_, high) in extents)
         result = _fill_whole_tile(result, read.array, shape)
     try:
-        check_equivalence(with_rules_expanded(result))
+        # The tiles of fused reductions are whole from the start, and a proof takes long.
+        if not all(implies(wide.domain, edge) for edge in edges):
+            check_equivalence(with_rules_expanded(result))
     except ScheduleError:
         return knl
     return result

@@ -148,6 +148,8 @@ def test_each_pass_runs_on_tensor_cores(gpu):
     knl, args, seed = case("causal", bfloat16, 32)
     backward = kg.autoschedule(kg.grad(knl, "q,k,v"), gpu, group=128)
     assert sum(bool(statement.mma) for statement in backward.statements) == 2 + 3 + 4
+    # Each pass fetches two matrices, however many products read them; the last three vectors too.
+    assert len(backward.pipelines) == 2 + 2 + 2 + 3
     got = kg.compile(backward, gpu)(**args, d_o=seed)
     assert_close([got.d_q, got.d_k, got.d_v], by_torch("causal", args, seed), 1e-2)
 

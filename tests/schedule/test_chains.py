@@ -150,6 +150,7 @@ def test_shared_key_heads_and_array_statements():
 
     args = arguments(attend.plain(*np.ones((3, H, T, 64))), np.float16)
     text = formula("sum(d, q[h,i,d]*k[h//4,j,d])", "v[h//4,j,e]").replace("k[h//4", "keys[h//4")
+    text = text.replace("o[h,i,e]", "o[i,64*h+e]")
     for knl in (attend.plain(**args), kernel("j<T", text, "bfloat16")):
         source = kg.generate_source(kg.autoschedule(knl, "cuda"), "cuda")
         assert source.count("__global__") == 1 and "wait_for_products<1>" in source

@@ -11,7 +11,15 @@ from dataclasses import dataclass
 from kernelgen.analysis.ranges import implies, solved_for
 from kernelgen.analysis.solving import determines
 from kernelgen.check.equivalence.specification import Assignment
-from kernelgen.ir.affine import Affine, Constraints, affine, split_convex, substitution
+from kernelgen.ir.affine import (
+    Affine,
+    Constraints,
+    affine,
+    split_convex,
+    substitution,
+    variable,
+    within_shape,
+)
 from kernelgen.ir.expr import Access, Expr, Reduce, Var, nodes_of, walk
 from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.primitives.effects import has_effect
@@ -224,8 +232,9 @@ class _Finder:
         target = renamed(assignment.target, move)
         assert isinstance(target, Access)
         inames = frozenset((*rows, *extents))
+        ends = within_shape(map(variable, extents), list(extents.values()))
         if not all(subscript.is_index for subscript in target.index) or not determines(
-            map(affine, target.index), inames, domain
+            map(affine, target.index), inames, domain + ends
         ):
             raise Unfit(f"several iterations may write {assignment.target}")
         value = totals.replace_reductions(renamed(closed, move), around + domain, extents)

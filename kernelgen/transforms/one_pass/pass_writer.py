@@ -7,9 +7,20 @@ from typing import NamedTuple
 from kernelgen.analysis.ranges import implies, pruned, solved_for
 from kernelgen.frontend.builder import between
 from kernelgen.ir import source
-from kernelgen.ir.affine import Constraints, condition_of, constant, equal, variable
-from kernelgen.ir.dtypes import strong, widened
-from kernelgen.ir.expr import Access, Const, Expr, Op, Reduce, Var, is_op, lazy_children, walk
+from kernelgen.ir.affine import Affine, Constraints, condition_of, constant, equal, variable
+from kernelgen.ir.dtypes import kind, strong, widened
+from kernelgen.ir.expr import (
+    Access,
+    Const,
+    Expr,
+    Op,
+    Reduce,
+    Var,
+    is_op,
+    lazy_children,
+    walk,
+    walk_lazily,
+)
 from kernelgen.transforms.one_pass.closed_forms import Types, renamed
 from kernelgen.transforms.one_pass.decays import LEAST, Decays
 from kernelgen.transforms.one_pass.tiles import Loops, Tiles
@@ -60,6 +71,8 @@ class PassWriter:
         """Terms outside this add nothing."""
         self.decays = Decays(tiles, bool(roundings), None)
         self._held: dict[Expr, Expr] = {}
+        self._masks: dict[Expr, set[Affine]] = {}
+        """The tiles of weights, each with the domain outside which it is zero."""
         self._top: Access | None = None
         self._sums: dict[Access, Access] = {}
 
@@ -83,9 +96,13 @@ class PassWriter:
 
     def _write_step(self) -> None:
         tiles, decays = self.tiles, self._write_maximum(self.maximum) if self.maximum else {}
+        # Tensor cores run best in long stretches: all the inner products first, the others last.
+        for node in self._sure_reductions():
+            self._with_held(node)
         self._hold_shared_weights()
-        # The products come last, so that tensor cores can run them under the next tile's work.
-        for total in sorted(self.fusion.totals, key=lambda total: bool(total.columns)):
+        totals = sorted(self.fusion.totals, key=lambda total: bool(total.columns))
+        updates: list[source.Node] = []
+        for total in totals:
             # Like numpy's, a long sum should lose no digits. One number a row can afford float64.
             zero = Const(0.0, None if self.roundings or total.columns else "float64")
             loops = tiles.own_loops(total.extents)
@@ -95,7 +112,16 @@ class PassWriter:
             rescale, weight = decays.get(total.rate, (None, None))
             old_part = Op("multiply", (rescale, cell)) if rescale else cell
             added = Op("add", (old_part, self._tile_sum(total, weight)))
-            tiles.step.append(tiles.nest(loops, cell, added, typed_like=total.written))
+            update = tiles.nest(loops, cell, added, typed_like=total.written)
+            (updates if total.columns else tiles.step).append(update)
+        tiles.step += updates
+
+    def _sure_reductions(self) -> Iterator[Reduce]:
+        """Those of the weights that lie under no test, nor in a maximum's score."""
+        weights = [] if self.maximum else [f for t in self.fusion.totals for f, _ in t.weights]
+        for node, under in walk_lazily(*((factor, ()) for factor in weights)):
+            if isinstance(node, Reduce) and not under:
+                yield node
 
     def _hold_shared_weights(self) -> None:
         """What the weights of several totals have as a factor is computed once."""
@@ -106,8 +132,15 @@ class PassWriter:
         counts = Counter(part for own in parts for part in own)
         shared = [part for part, count in counts.items() if count > 1 and is_op(part, "multiply")]
         if shared and (largest := max(shared, key=lambda part: (part.size, str(part)))).kinds:
-            value, domain = self._with_held(largest), self.fusion.domain + self.unmasked
-            self._held[largest] = self.tiles.masked("weight", value, domain, Const(0))
+            self._held[largest] = self._masked_weight(largest, self.fusion.domain + self.unmasked)
+
+    def _masked_weight(self, value: Expr, domain: Constraints) -> Access:
+        held = self._with_held(value)
+        if self._masks.get(held) != set(domain):
+            held = self.tiles.masked("weight", held, domain, Const(0))
+            self._masks[held] = set(domain)
+        assert isinstance(held, Access)
+        return held
 
     def _write_maximum(self, maximum: Maximum) -> dict[float, tuple[Access, Access]]:
         """Returns for each rate the factor that rescales the totals, and the tile's weights."""
@@ -169,6 +202,8 @@ class PassWriter:
             if can_be_early and (product := self._as_product(expr)):
                 cell = self._write_product(product)
                 self._held[expr] = product_of([(cell, 1), *product.outside]) or cell
+        if expr not in self._held and is_sure and self.roundings and not self.tiles.piece:
+            self._hold_vector(expr)
         if expr in self._held or not isinstance(expr, Op):
             return self._held.get(expr, expr)
         parts = [self._with_held(e, is_sure and not under) for e, under in lazy_children(expr)]
@@ -179,6 +214,15 @@ class PassWriter:
         if dtype and widened(dtype) == "float32" and expr.name == "divide" and TERM in expr.names:
             return self._by_inverse(expr.rebuild(tuple(parts)))
         return expr.rebuild(tuple(parts))
+
+    def _hold_vector(self, read: Expr) -> None:
+        """A row's own number is read once. A term's goes through a rule, which can be staged."""
+        tiles, along = self.tiles, read.names.intersection(self.tiles.inner)
+        if isinstance(read, Access) and len(along) == 1 and all(s.is_index for s in read.index):
+            if kind(self.types(read) or "int") == "f":
+                rule = self._held[read] = tiles.padded(read, self.fusion.domain + self.unmasked)
+                if TERM not in along:
+                    self._held[read] = tiles.define("row_value", tiles.rows, rule, at_start=True)
 
     def _by_inverse(self, quotient: Expr) -> Expr:
         """Narrow weights hide the second rounding, and a division takes ten times as long."""
@@ -217,7 +261,7 @@ class PassWriter:
         is_shorter = not all(implies(self.fusion.domain + self.unmasked, c) for c in total.domain)
         if not weight or total.weights or is_shorter:
             value = product_of([*([(weight, 1)] if weight else []), *total.weights]) or Const(1)
-            weight = tiles.masked("weight", self._with_held(value), domain, Const(0))
+            weight = self._masked_weight(value, domain)
         if not (column := product_of(total.columns)):
             return tiles.reduction("sum", tiles.terms, weight)
         if dtype := self.roundings.get(total.result):

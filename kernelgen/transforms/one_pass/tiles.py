@@ -65,6 +65,7 @@ class Tiles:
         self.temporaries: list[UserTemporary] = []
         self.types: dict[str, Expr] = {}
         """For some ids, the source's expression, whose type the statement is to have."""
+        self._rules: dict[Expr, tuple[str, tuple[str, ...], Expr]] = {}
         self.start: list[source.Node] = []
         self.step: list[source.Node] = []
         """The body of the loop over the tiles, which `start` comes before."""
@@ -224,17 +225,29 @@ class Tiles:
         ]
         edges += ends
         arrays = (node.array for node in walk(factor) if isinstance(node, Access) and node.index)
-        name = self.names.name(f"{next(arrays, 'factor')}_padded")
+        stem = f"{next(arrays, 'factor')}_padded"
         # In the order of the subscripts, so that a tile of it is laid out like the array.
         used = dict.fromkeys(node.name for node in walk(factor) if isinstance(node, Var))
-        swept = (i for i in used if i in (*self.inner, *self.extents) or BOUND in i)
-        params = {i: f"{name}.{i.strip(BOUND).split()[0]}" for i in swept if i in factor.names}
+        swept = [i for i in used if i in (*self.inner, *self.extents) or BOUND in i]
+        swept = [iname for iname in swept if iname in factor.names]
         if edges:
             kept = pruned(edges, self.fusion.around) or edges
             test = condition_of(edge.rewritten(as_integer) for edge in kept)
             factor = Op("where", (test, factor, Const(0)))
-        body = renamed(factor, {iname: Var(param) for iname, param in params.items()})
-        return Rule(name, tuple(params.values()), tuple(map(Var, params)), body)
+        return self._rule(stem, factor, swept)
+
+    def _rule(self, stem: str, body: Expr, inames: list[str]) -> Rule:
+        """Factors that differ only in the names of untiled loops share a rule, and so a tile."""
+        tiled = {*self.inner, *self.tiling.depths}
+        whole = (i for i in inames if tiled.isdisjoint((i, i.strip(BOUND + "_"))))
+        key = renamed(body, {iname: Var(f"{BOUND}{at}") for at, iname in enumerate(whole)})
+        if key not in self._rules:
+            name = self.names.name(stem)
+            params = tuple(f"{name}.{iname.strip(BOUND).split()[0]}" for iname in inames)
+            body = renamed(body, dict(zip(inames, map(Var, params), strict=True)))
+            self._rules[key] = name, params, body
+        name, params, body = self._rules[key]
+        return Rule(name, params, tuple(map(Var, inames)), body)
 
 
 def _in_groups(fusion: Fusion, iname: str, count: int, group: Affine) -> Fusion:
