@@ -7,7 +7,7 @@ Intervals and Fourier-Motzkin elimination give most of them, far faster than isl
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from itertools import filterfalse
-from math import inf
+from math import gcd, inf
 from typing import NamedTuple
 
 from kernelgen.analysis.polyhedra import atoms_with_arguments, definition, feasible
@@ -76,23 +76,37 @@ def _atom_interval(atom: Expr, ranges: Mapping[Expr, Interval]) -> Interval:
     return max(low, stated[0]), min(high, stated[1])
 
 
-def simplified(form: Affine, ranges: Mapping[Expr, Interval]) -> Affine:
-    """`form` without the quotients and remainders that `ranges` make needless."""
+def simplified(form: Affine, ranges: Mapping[Expr, Interval], in_digits: bool = False) -> Affine:
+    """`form` without the quotients and remainders that `ranges` make needless.
+
+    `in_digits`, those that stay lose the small terms that never carry, like j in `(16*i + j)//128`.
+    """
     result = form
     for atom, factor in form.terms.items():
         if is_division(atom):
-            dividend, divisor = simplified(affine(atom.args[0]), ranges), affine(atom.args[1])
+            dividend = simplified(affine(atom.args[0]), ranges, in_digits)
+            divisor = affine(atom.args[1])
             if divisor.terms:
                 continue
             if (quotient := _whole_quotient(dividend, divisor.const, ranges)) is not None:
                 is_quotient = atom.name == "floor_divide"
                 value = quotient if is_quotient else dividend - quotient * divisor.const
+            elif in_digits and (parts := _coarser(dividend, divisor.const, ranges)):
+                value = parts[atom.name == "remainder"]
             elif dividend != affine(atom.args[0]):
                 value = affine(Op(atom.name, (dividend.expr, divisor.expr)))
             else:
                 continue
             result = result.plus(value - Affine({atom: 1}), factor)
     return result
+
+
+def _coarser(form: Affine, divisor: int, ranges: Mapping[Expr, Interval]) -> list[Affine] | None:
+    """The quotient and the remainder, by way of the greatest divisor that needs no division."""
+    for step in sorted({gcd(factor, divisor) for factor in form.terms.values()} - {1})[::-1]:
+        if (steps := _whole_quotient(form, step, ranges)) is not None:
+            return [steps // (divisor // step), form + step * (steps % (divisor // step) - steps)]
+    return None
 
 
 def _whole_quotient(form: Affine, divisor: int, ranges: Mapping[Expr, Interval]) -> Affine | None:

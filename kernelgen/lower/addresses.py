@@ -38,5 +38,8 @@ def swizzled_subscripts(
     row, column = (subscript_form(access.index[axis]) for axis in (rows, columns))
     place = index(column % width)
     if (pattern := index(row // rows_alike % (width // chunk) * chunk)) is not number(0):
-        place = arithmetic("bitwise_xor", place, pattern)
+        # With the place in a chunk kept apart, a compiler sees which elements lie side by side.
+        if (in_chunk := index(column % chunk)) is not number(0):
+            place = index(column % width // chunk * chunk)
+        place = plus(arithmetic("bitwise_xor", place, pattern), in_chunk)
     return (*(subscripts[axis] for axis in slower), index(column // width), subscripts[rows], place)

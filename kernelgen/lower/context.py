@@ -25,6 +25,8 @@ class Context:
     """Whether this is the other, rare case, where short code matters more than fast code."""
     is_peeled: bool = False
     """Whether the loop around it was cut, so that the constraints may settle choices of indices."""
+    in_digits: bool = False
+    """Whether to divide indices digit by digit, which leaves constants once loops are unrolled."""
 
     def knowing(self, constraints: Iterable[Affine] = (), names: Iterable[str] = ()) -> "Context":
         known = tuple(dict.fromkeys((*self.constraints, *constraints)))

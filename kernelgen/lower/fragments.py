@@ -5,9 +5,11 @@ Where each thread writes just the elements that the instruction takes from it, a
 product, the tile is a *fragment*: it needs neither the memory nor the barriers.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
+from math import gcd
+from operator import mul
 from typing import Any
 
 import numpy as np
@@ -22,18 +24,29 @@ from kernelgen.ir.evaluate import evaluate
 from kernelgen.ir.tags import INNERMOST, THREAD_AXES, UNROLLED
 from kernelgen.lower.machine import Machine
 
-Point = Mapping[str, int]
-
 
 @dataclass(frozen=True)
 class Fragment:
-    """`words` has an axis for each of the product's `loops`, and one for the registers."""
+    """Its words have an axis for each of the product's `loops`, and one for the registers."""
 
     tile: str
-    writer: int
     loops: Mapping[str, range]
-    words: Mapping[tuple[int, ...], tuple[Point, ...]]
-    """For each word, the values of the writer's unrolled loops that give its elements."""
+    digits: tuple[tuple[str, int], ...]
+    """The names and lengths of loops over the words: `loops`, and two for the registers."""
+    steps: Mapping[str, tuple[int, ...]]
+    """For the writer's unrolled loops: the start, a step for each digit, and one within a word."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *pieces, high, low = (length for _, length in self.digits)
+        return *pieces, high * low
+
+    def point(self, digits: Sequence[Affine], half: int) -> dict[str, Affine]:
+        """The instance of the writer that gives this half of a word."""
+        return {
+            iname: sum(map(mul, steps, (1, *digits, half)), Affine())
+            for iname, steps in self.steps.items()
+        }
 
 
 def fragments_in(proof: Proof, lengths: Mapping[str, Affine], machine: Machine) -> list[Fragment]:
@@ -47,7 +60,7 @@ def _fragments_of(proof: Proof, lengths: Mapping[str, Affine], position: int) ->
     placement, knl = proof.placement, proof.placement.knl
     for name in sorted(knl.statements[position].value.arrays):
         write, *reads = placement.sites[name]
-        if len(reads) != 1 or write.statement.serves:
+        if len(reads) != 1 or name in knl.pipelines:
             continue
         if not _is_whole(proof, lengths, write, reads[0]):
             continue
@@ -100,7 +113,7 @@ def _matched(
     written = {cells(evaluate(f, everyone | p) for f in write.index): p for p in _points(own)}
     thread, count = evaluate(fit.mma.thread, everyone), fit.instruction.registers(matrix)
     places = [fit.instruction.position(matrix, thread, register) for register in range(count)]
-    words = {}
+    points = []
     for piece in _points(pieces):
         corner = [evaluate(part, everyone | piece) for part in operand.corner.index]
         needed = [
@@ -112,11 +125,15 @@ def _matched(
         ]
         if len(written) < len(_points(own)) or not written.keys() >= set(needed):
             return
-        for word in range(count // 2):
-            words[*piece.values(), word] = tuple(
-                written[n] for n in needed[2 * word : 2 * word + 2]
-            )
-    yield Fragment(operand.corner.array, write.position, pieces, words)
+        points += (list(written[element].values()) for element in needed)
+    low = gcd(count // 2, 2)
+    digits = {f"{iname}_word": len(values) for iname, values in pieces.items()}
+    digits |= {"word_group": count // 2 // low, "word_half": low}
+    table = np.array([(1, *at) for at in np.ndindex(*digits.values(), 2)])
+    steps = np.linalg.lstsq(table, points, rcond=None)[0].round().astype(int)
+    if np.array_equal(table @ steps, points):
+        by_iname = dict(zip(own, map(tuple, steps.T.tolist()), strict=True))
+        yield Fragment(operand.corner.array, pieces, tuple(digits.items()), by_iname)
 
 
 def _points(loops: Mapping[str, range]) -> list[dict[str, int]]:

@@ -66,7 +66,7 @@ class Host:
         if by_tma or self._fragments:
             proof = proof.without_barriers_for(by_tma.union(self._fragments))
         for name, fragment in self._fragments.items():
-            shape = tuple(number(last + 1) for last in max(fragment.words))
+            shape = tuple(map(number, fragment.shape))
             buffers[name] = Buffer(name, "uint32", "private", shape)
 
         integer_sums = find_integer_sums(proof.placement) if machine.capability else {}

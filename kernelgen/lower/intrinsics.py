@@ -159,6 +159,30 @@ class Pack(Intrinsic):
 
 
 @dataclass(frozen=True, eq=False)
+class PackFields(Intrinsic):
+    """Fills a register with bytes of two integers. Each half is masked, and gets `bits` set."""
+
+    register: Access
+    fields: tuple[Expr, ...]
+    selector: Expr
+    """As `prmt` takes it: a hexadecimal digit for each byte."""
+    mask: int
+    bits: int
+    line: Line | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class FmaPair(Intrinsic):
+    """Multiplies each of a register's two floats by its factor, adds, and rounds once."""
+
+    register: Access
+    factors: tuple[Expr, ...]
+    addends: tuple[Expr, ...]
+    dtype: str
+    line: Line | None = None
+
+
+@dataclass(frozen=True, eq=False)
 class TransposeQuad(Intrinsic):
     """Four neighbouring threads transpose the 4 x 4 matrix of their four words."""
 

@@ -6,19 +6,18 @@ from functools import cache, partial
 
 import numpy as np
 
-from kernelgen.analysis.storage_types import storage_dtypes
 from kernelgen.check.checker import Proof
 from kernelgen.check.fit import Fit, Operand
 from kernelgen.errors import DeviceError
 from kernelgen.ir.affine import Affine, affine, constant, substitution
 from kernelgen.ir.dtypes import itemsize
-from kernelgen.ir.expr import Access, Const, Expr, Op, Var, rewriter
+from kernelgen.ir.expr import Access, Const, Expr, Op, Var
 from kernelgen.ir.instruction import Instruction
 from kernelgen.ir.tags import INNERMOST
 from kernelgen.lower.building import number, unrolled
 from kernelgen.lower.context import Context
 from kernelgen.lower.environment import Environment
-from kernelgen.lower.fragments import Point
+from kernelgen.lower.fragment_code import FragmentTask, fragment_code
 from kernelgen.lower.intrinsics import Descriptor, LoadMatrices, Multiply, Pack
 from kernelgen.lower.machine import WARP, Machine
 from kernelgen.lower.program import Body, Launch, Node, Store
@@ -41,10 +40,6 @@ class TensorCoreTask(JointTask):
         """The tiles that the threads load into registers."""
         instruction, operands = self.fit.instruction, self.fit.operands
         return [each.corner.array for name, each in operands.items() if instruction.layout(name)]
-
-
-class FragmentTask(JointTask):
-    """The statement that computes a fragment, with its unrolled loops."""
 
 
 def check_instructions(proof: Proof, machine: Machine) -> None:
@@ -121,33 +116,7 @@ def emit_tensor_cores(env: Environment, launch: Launch) -> Launch:
     if not (env.is_tensorized and env.machine.capability):
         return launch
     body = expand_placed(launch.body, TensorCoreTask, partial(_product_code, env))
-    return replace(launch, body=expand_placed(body, FragmentTask, partial(_fragment_code, env)))
-
-
-def _fragment_code(env: Environment, task: FragmentTask, context: Context) -> Body:
-    """Each word is packed from two instances of the statement, and rounded by one instruction."""
-    statement, fragment = task.statement, env.fragments[task.statement.target.array]
-    own = {
-        iname: range(env.lengths[iname].const) for iname in next(iter(fragment.words.values()))[0]
-    }
-    dtype = storage_dtypes(env.knl, env.symbols.typer.dtypes)[fragment.tile]
-    value, rounding = env.values(context.inside(own)).operand(statement.value, dtype), None
-    if isinstance(value, Op) and value.name == "cast":
-        (value,), rounding = value.args, dtype
-
-    def at(point: Point) -> Expr:
-        numbers: dict[Expr, Expr] = {Var(iname): number(n) for iname, n in point.items()}
-        return rewriter(lambda node: numbers.get(node, node))(value)
-
-    return tuple(
-        Pack(
-            Access(fragment.tile, tuple(map(number, word))),
-            tuple(map(at, pair)),
-            statement.line,
-            rounding,
-        )
-        for word, pair in fragment.words.items()
-    )
+    return replace(launch, body=expand_placed(body, FragmentTask, partial(fragment_code, env)))
 
 
 def _product_code(env: Environment, task: TensorCoreTask, context: Context) -> Body:

@@ -255,7 +255,8 @@ def add_producer_warp(env: Environment, launch: Launch) -> Launch:
     consumer = rewrite_nodes(launch.body, among_consumers)
     producer: Body = (If(arithmetic("equal", thread, consumers), launch.producer),)
     added = WARP
-    is_full = env.fragments or bytes_in(env, "private") > _MOST_BYTES_IN_EQUAL_SHARES
+    is_chain = any(not env.knl.writers_of(tile)[0].serves for tile in env.fragments)
+    is_full = is_chain or bytes_in(env, "private") > _MOST_BYTES_IN_EQUAL_SHARES
     if counts := REGISTERS.get(consumers) if is_full and runs_wgmma(launch) else None:
         # The producer's warpgroup hands its registers over.
         consumer = (SetRegisters(counts[0], is_more=True), *consumer)

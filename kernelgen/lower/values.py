@@ -83,7 +83,7 @@ class Values:
         return (lowered.dtype if isinstance(lowered, Op | Const) else None) or INDEX
 
     def index(self, form: Affine) -> Expr:
-        return self._index(simplified(form, self.ranges).expr)
+        return self._index(simplified(form, self.ranges, self.context.in_digits).expr)
 
     def _index(self, expr: Expr) -> Expr:
         if isinstance(expr, Var):

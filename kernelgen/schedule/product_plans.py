@@ -23,6 +23,7 @@ from kernelgen.schedule.products import (
     product_in,
     without_casts,
 )
+from kernelgen.schedule.quantised import decoding_cycles, decoding_tilings
 from kernelgen.schedule.ragged import only_fails
 from kernelgen.schedule.survey import Region
 from kernelgen.schedule.tilings import (
@@ -79,6 +80,8 @@ def _tiled_plans(
     ahead = sum(packs) * (machine.launch_cycles + LATENCY) + memory_cycles(2.2 * copied, machine)
     splits = splits and product.is_reduction and not is_ordered(product.update.update)
     for tiling in _tilings(product, machine, problem):
+        if tiling.decodes and packs[tiling.decodes[0]]:
+            continue
         for pieces in _PIECES if splits else (1,):
             if pieces > 1 and (tiling.gathers_results or 2 * pieces > _steps(product, tiling)):
                 break
@@ -98,8 +101,9 @@ def _steps(product: Product, tiling: Tiling) -> int:
 
 
 def _split_cycles(problem: Problem, tiling: Tiling, pieces: int, machine: Machine) -> float:
+    cycles_of = decoding_cycles if tiling.decodes else tiled_cycles
     if pieces == 1:
-        return tiled_cycles(problem, tiling, machine)
+        return cycles_of(problem, tiling, machine)
     part = problem._replace(
         batch=problem.batch * pieces,
         depth=ceil(problem.depth / pieces) if problem.repeats == 1 else problem.depth,
@@ -110,7 +114,7 @@ def _split_cycles(problem: Problem, tiling: Tiling, pieces: int, machine: Machin
     stored = part.results * part.sum_size
     adding = machine.launch_cycles + LATENCY + memory_cycles(stored, machine)
     # Where the device is full anyway, the gain is too small to be sure of.
-    return 1.05 * tiled_cycles(part, tiling, machine) + adding
+    return 1.05 * cycles_of(part, tiling, machine) + adding
 
 
 def _loops_of(operand: Operand) -> frozenset[str]:
@@ -183,6 +187,7 @@ def _tilings(product: Product, machine: Machine, problem: Problem) -> Iterator[T
                 tilings.append(tiling)
             elif is_aligned:
                 tilings.append(tiling._replace(via="async"))
+        tilings += decoding_tilings(product, dtype, machine)
     else:
         # Operands of several arrays, or of a dtype that is still open, need more room.
         arrays = (

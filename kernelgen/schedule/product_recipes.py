@@ -13,6 +13,7 @@ from kernelgen.lower.machine import Machine
 from kernelgen.schedule.draft import Draft, Part, Recipe
 from kernelgen.schedule.product_plans import plans_for
 from kernelgen.schedule.products import VECTOR_BYTES, Operand, Product, fill_of, lay_fastest, use_of
+from kernelgen.schedule.quantised import decode_on_tensor_cores
 from kernelgen.schedule.tilings import Tiling
 from kernelgen.schedule.window_recipes import tile_windows
 from kernelgen.transforms.blocks import group_blocks, persistent_blocks
@@ -77,7 +78,9 @@ def _tile(
         options = {"temporary_name": name, "temporary_address_space": "local", "within": within}
         draft.call(buffer_array, product.ragged_result, ",".join(inside), **options)
         draft.call(pad_array, name, 8)
-    if tiling.instruction:
+    if tiling.decodes:
+        tiles = decode_on_tensor_cores(draft, product, tiling, loops, depth)
+    elif tiling.instruction:
         tiles = _on_tensor_cores(draft, product, tiling, loops, depth)
     else:
         tiles = _in_registers(draft, product, loops, depth, lanes)
@@ -119,6 +122,9 @@ def _place_blocks(draft: Draft, product: Product, tiling: Tiling, machine: Machi
     tiles = product.length(product.others) * down * across
     is_busy = tiles > machine.multiprocessors * 3 // 4
     if product.region.repeated or not (tiling.instruction and is_busy):
+        return
+    if tiling.decodes:
+        draft.call(persistent_blocks, min(machine.local_bytes // tiling.local_bytes(2), 4) or 1)
         return
     if min(down, across) > (1 if tiling.via == "tma" else _BAND // 2):
         draft.call(group_blocks, _BAND)

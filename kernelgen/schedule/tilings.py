@@ -94,6 +94,8 @@ class Tiling(NamedTuple):
     via: Literal["registers", "async", "tma"] = "registers"
     gathers_results: bool = False
     """Whether they pass through local memory, so that warps store them side by side."""
+    decodes: tuple[int, float] | None = None
+    """The operand that threads decode into registers, and the bits of each of its elements."""
 
     @property
     def threads(self) -> int:
@@ -101,6 +103,9 @@ class Tiling(NamedTuple):
         return self.down * self.across * group
 
     def local_bytes(self, size: int, result_size: int = 0) -> int:
+        if self.decodes:
+            sides, (at, bits) = (self.rows, self.columns), self.decodes
+            return int(self.stages * self.depth * (sides[at] * bits / 8 + sides[1 - at] * size))
         padding = 8 * (self.instruction != "wgmma")
         results = self.rows * (self.columns + 8) * result_size * self.gathers_results
         return self.stages * (self.rows + self.columns + padding) * self.depth * size + results

@@ -9,10 +9,12 @@ from kernelgen.lower.intrinsics import (
     AsyncCopy,
     CommitGroup,
     ConsumerBarrier,
+    FmaPair,
     InitStages,
     LoadMatrices,
     Multiply,
     Pack,
+    PackFields,
     ProxyFence,
     Queue,
     RefillStage,
@@ -181,6 +183,13 @@ _PACK_BYTES = _function(
     f"unsigned *word, {', '.join(f'unsigned char {byte}' for byte in 'abcd')}",
     "*word = a | b << 8 | c << 16 | (unsigned)d << 24;",
 )
+_PACK_FIELDS = _function(
+    "pack_fields",
+    "unsigned *word, int low, int high, int selector, unsigned mask, unsigned bits",
+    """
+    asm("{ .reg .b32 both; prmt.b32 both, %1, %2, %3; lop3.b32 %0, both, %4, %5, 0xea; }"
+      : "=r"(*word) : "r"(low), "r"(high), "r"(selector), "r"(mask*0x10001), "r"(bits*0x10001));""",
+)
 _TRANSPOSE_QUAD = _function(
     "transpose_quad",
     "void *pairs",
@@ -217,6 +226,15 @@ def _rounded_pack(dtype: str) -> _Definition:
     short = "f16" if dtype == "float16" else "bf16"
     body = f'asm volatile("cvt.rn.{short}x2.f32 %0, %1, %2;" : "=r"(*word) : "f"(high), "f"(low));'
     return _function(f"pack_{short}", "unsigned *word, float low, float high", body)
+
+
+def _fma_pair(dtype: str) -> _Definition:
+    short = "f16" if dtype == "float16" else "bf16"
+    body = f"""
+    asm("fma.rn.{short}x2 %0, %0, %1, %2;"
+      : "+r"(*word) : "r"(a0 | a1 << 16), "r"(b0 | b1 << 16));"""
+    halves = ", ".join(f"unsigned {name}" for name in ("a0", "a1", "b0", "b1"))
+    return _function(f"fma_{short}", f"unsigned *word, {halves}", body)
 
 
 def _ldmatrix(count: int, transposed: bool) -> _Definition:
@@ -314,6 +332,10 @@ class Ptx:
                 return call(_PACK_BYTES, at(register), *elements)
             case Pack(register, elements, _, rounding):
                 return call(_rounded_pack(rounding) if rounding else _PACK, at(register), *elements)
+            case PackFields(register, fields, selector, mask, bits):
+                return call(_PACK_FIELDS, at(register), *fields, selector, hex(mask), hex(bits))
+            case FmaPair(register, factors, addends, dtype):
+                return call(_fma_pair(dtype), at(register), *factors, *addends)
             case SetRegisters(count, is_more):
                 return call(_SET_REGISTERS[is_more], constant=count)
             case TransposeQuad(words):

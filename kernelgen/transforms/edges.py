@@ -9,7 +9,7 @@ from kernelgen.analysis.ranges import box, implies, in_terms_of, interval, proje
 from kernelgen.check.equivalence.assignments import check_equivalence
 from kernelgen.errors import ScheduleError, TransformError
 from kernelgen.ir.affine import Affine, affine, condition_of, constant, within_shape
-from kernelgen.ir.expr import Access, Const, Op, Var, nodes_of
+from kernelgen.ir.expr import Access, Const, Op, Var, walk
 from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.statement import Statement
 from kernelgen.ir.unfold import identity_update, with_rules_expanded
@@ -84,8 +84,8 @@ def _needing_zeros(knl: Kernel, fill: Statement, edges: list[Affine]) -> list[Af
     summed = {
         str(filled)
         for s in knl.statements
-        for read in nodes_of(Access, s.value)
-        if read.array == tile.array
+        for read in walk(s.value)
+        if isinstance(read, Access) and read.array == tile.array
         for filled, used in zip(tile.index, read.index, strict=True)
         if not used.names <= s.target.names
     }

@@ -6,13 +6,13 @@ from itertools import combinations
 from math import gcd
 from typing import NamedTuple
 
-from kernelgen.analysis.products import Factor, factors_of
+from kernelgen.analysis.products import Factor, as_copy, factors_of
 from kernelgen.analysis.ranges import box, interval, simplified
 from kernelgen.analysis.types import infer_dtypes
 from kernelgen.check.fit import dtype_mismatch, summed_terms
 from kernelgen.errors import TransformError, did_you_mean
-from kernelgen.ir.affine import Affine, variable, within
-from kernelgen.ir.expr import Var
+from kernelgen.ir.affine import Affine, affine, substitution, variable, within
+from kernelgen.ir.expr import Access, Var, walk
 from kernelgen.ir.instruction import QUAD, Instruction, MmaLoops
 from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.statement import Loop, MatrixUpdate, Statement
@@ -41,6 +41,7 @@ def tensorize(knl: Kernel, inames: Names, instruction: str | Instruction = "mma"
     Products that share their rows are given together, as in "i,j,d; i,e,k". Their threads take l.0
     along the columns and l.1 down the rows, as they do if any other work is done for whole rows.
     A left factor may then be a temporary, which stays in registers if a product's threads wrote it.
+    So does one that is precomputed with `default_tag=None`: each thread computes its own elements.
 
     >>> knl = kg.make_kernel("{[i,j,k]: 0<=i,j<8 and 0<=k<4}", "c[i,j] = sum(k, a[i,k]*b[k,j])")
     >>> knl = kg.add_dtypes(knl, {"a,b": "float64"})
@@ -65,8 +66,9 @@ def tensorize(knl: Kernel, inames: Names, instruction: str | Instruction = "mma"
         for position, factors in _products_in(knl, names):
             update = knl.statements[position]
             lengths = [_length(update, iname) for iname in names]
-            is_chained = not isinstance(knl.named[_left(factors, names[0]).access.array], Staged)
-            candidates = sorted(_candidates(instruction), key=lambda i: bool(i.a) != is_chained)
+            left = knl.named[_left(factors, names[0]).access.array]
+            is_held = not isinstance(left, Staged) or bool(_untagged_fill(knl, left.name))
+            candidates = sorted(_candidates(instruction), key=lambda i: bool(i.a) != is_held)
             chosen = _first_that_fits(candidates, update, factors, lengths, dtypes)
             if lengths[2] <= (chosen.most_terms or 0) < summed_terms(update):
                 shorter = split_reduction_inward(knl, names[2], f"id:{update.id}")
@@ -88,6 +90,14 @@ class _Product(NamedTuple):
 
 def _left(factors: tuple[Factor, Factor], rows: str) -> Factor:
     return factors[rows not in factors[0].access.names]
+
+
+def _untagged_fill(knl: Kernel, tile: str) -> Statement | None:
+    """The statement that computes a staged tile, if it has not been given to threads."""
+    fill = knl.writers_of(tile)[0]
+    is_open = all(isinstance(s, Var) and s.name not in knl.tags for s in fill.target.index)
+    is_computed = not isinstance(as_copy(fill.value).source, Access)
+    return fill if fill.serves and is_open and is_computed else None
 
 
 def _products_in(
@@ -219,7 +229,36 @@ class _Dealer:
             statements[product.position] = replace(
                 update, loops=tuple(loops), effect=MatrixUpdate("add", mma)
             )
-        return self.knl.with_statements(statements)
+        self.knl = self.knl.with_statements(statements)
+        for product in products:
+            self._deal_out_fill(product)
+        return self.knl
+
+    def _deal_out_fill(self, product: _Product) -> None:
+        """Has each thread compute those elements of the left factor that it feeds in."""
+        update, instruction = self.knl.statements[product.position], product.instruction
+        tile = _left(product.factors, product.inames[0]).access.array
+        if not (update.mma and instruction.a and (fill := _untagged_fill(self.knl, tile))):
+            return
+        read = next(
+            node for node in walk(update.value) if isinstance(node, Access) and node.array == tile
+        )
+        if instruction.packing != 2 or len(read.index) != 2:
+            return
+        group = self._loop(f"{tile}_group", instruction.registers("a") // 4, "ilp")
+        register = 4 * group + self._loop(f"{tile}_pair", 2, "ilp")
+        held = instruction.position("a", update.mma.thread, register)
+        own = {str(update.mma.step): Affine() + held["k"]}
+        for iname in update.inames:
+            if iname in read.names - fill.target.key_names and iname not in own:
+                if (tag := self.knl.tags.get(iname)) == "unr":
+                    own[iname] = self._loop(f"{tile}_piece", _length(update, iname), "ilp")
+                else:
+                    self._loops[iname] = _length(update, iname), tag
+        order = sorted(self._loops, key=lambda iname: self._loops[iname][1] == "ilp")
+        self._loops = {iname: self._loops[iname] for iname in order}
+        cells = zip(fill.target.index, map(substitution(own), read.index), strict=True)
+        self._trade({str(axis): affine(subscript) for axis, subscript in cells})
 
     def _in_lanes(self, product: _Product) -> tuple[Affine, Affine]:
         """Gives the threads one axis. Returns a thread's number, and its register's."""

@@ -26,6 +26,8 @@ void fence_proxy_async();
 float cvt_from_f16(unsigned short bits);
 unsigned short cvt_to_f16(float value);
 unsigned short cvt_to_bf16(float value);
+unsigned fma_pair(Type type, unsigned a, unsigned b, unsigned c);
+unsigned prmt(unsigned low, unsigned high, unsigned selector);
 float ex2_ftz(float power);
 float max_nan(float a, float b);
 void setmaxnreg(int count);

@@ -129,6 +129,14 @@ unsigned short cvt_to_bf16(float value) {
   return value != value ? 0x7fff : kept + (lost > 0x8000 || (lost == 0x8000 && kept % 2));
 }
 
+unsigned prmt(unsigned low, unsigned high, unsigned selector) {
+  if (selector & 0x8888) fail("prmt's replicated signs have no model");
+  unsigned result = 0;
+  for (int at = 0; at < 4; ++at)
+    result |= (((Word)high << 32 | low) >> 8*(selector >> 4*at & 7) & 255) << 8*at;
+  return result;
+}
+
 float ex2_ftz(float power) { return power < -126 ? 0 : __builtin_exp2f(power); }
 
 float max_nan(float a, float b) { return a > b || a != a ? a : b; }
@@ -151,6 +159,14 @@ inline double element_of(Word bits, Type type, int element) {
   if (type == f16) return cvt_from_f16(half);
   if (type == bf16) return bits_as<float, unsigned>(half << 16);
   return type == tf32 ? bits_as<float, unsigned>(bits & 0xffffe000) : bits_as<double>(bits);
+}
+
+unsigned fma_pair(Type type, unsigned a, unsigned b, unsigned c) {
+  const auto half = [&](int at) -> unsigned {
+    const float sum = element_of(a, type, at)*element_of(b, type, at) + element_of(c, type, at);
+    return type == f16 ? cvt_to_f16(sum) : cvt_to_bf16(sum);
+  };
+  return half(0) | half(1) << 16;
 }
 
 inline void add_to(void *cell, double sum, Type type, bool adds = true) {

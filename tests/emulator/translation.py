@@ -14,6 +14,10 @@ _MODELS = {
     r"cvt\.f32\.f16 %0, %1;": "%0 = cvt_from_f16(%1)",
     r"cvt\.rn\.(b?f16)\.f32 %0, %1;": r"%0 = cvt_to_\1(%1)",
     r"cvt\.rn\.(b?f16)x2\.f32 %0, %1, %2;": r"%0 = 65536u*cvt_to_\1(%1) + cvt_to_\1(%2)",
+    r"fma\.rn\.(b?f16)x2 %0, %0, %1, %2;": r"%0 = fma_pair(\1, %0, %1, %2)",
+    r"{ \.reg \.b32 (\w+); prmt\.b32 \1, %1, %2, %3; lop3\.b32 %0, \1, %4, %5, 0xea; }": (
+        "%0 = (prmt(%1, %2, %3) & %4) | %5"
+    ),
     r"ex2\.approx\.ftz\.f32 %0, %1;": "%0 = ex2_ftz(%1)",
     r"max\.NaN\.f32 %0, %1, %2;": "%0 = max_nan(%1, %2)",
     r"setmaxnreg\.(?:inc|dec)\.sync\.aligned\.u32 %0;": "setmaxnreg(%0)",

@@ -120,7 +120,7 @@ kg_matmul(
             } else {
               #pragma unroll
               for (int a_dim_1_inner = 0; a_dim_1_inner < 8; ++a_dim_1_inner)
-                a_tile[(k_outer + 3) % 4][0][32*a_tile_round + 16*i_group + 8*j_group + lane/4][(8*(lane % 4) + a_dim_1_inner) ^ (8*(lane/4/2))] = 32*k_outer + 8*(lane % 4) + a_dim_1_inner + 96 < l && 128*i_outer + 32*a_tile_round + 16*i_group + 8*j_group + lane/4 < m ? a[(128*i_outer + 32*a_tile_round + 16*i_group + 8*j_group + lane/4)*l + 32*k_outer + 8*(lane % 4) + a_dim_1_inner + 96] : 0x0;
+                a_tile[(k_outer + 3) % 4][0][32*a_tile_round + 16*i_group + 8*j_group + lane/4][((8*(lane % 4)) ^ (8*(lane/4/2))) + a_dim_1_inner] = 32*k_outer + 8*(lane % 4) + a_dim_1_inner + 96 < l && 128*i_outer + 32*a_tile_round + 16*i_group + 8*j_group + lane/4 < m ? a[(128*i_outer + 32*a_tile_round + 16*i_group + 8*j_group + lane/4)*l + 32*k_outer + 8*(lane % 4) + a_dim_1_inner + 96] : 0x0;
             }
           }
           #pragma unroll
@@ -130,7 +130,7 @@ kg_matmul(
             } else {
               #pragma unroll
               for (int b_dim_1_inner = 0; b_dim_1_inner < 8; ++b_dim_1_inner)
-                b_tile[(k_outer + 3) % 4][(8*(lane % 16) + b_dim_1_inner)/64][8*b_tile_round + 4*i_group + 2*j_group + lane/16][((8*(lane % 16) + b_dim_1_inner) % 64) ^ (32*i_group + 16*j_group + 8*(lane/16))] = 32*k_outer + 8*b_tile_round + 4*i_group + 2*j_group + lane/16 + 96 < l && 128*j_outer + 8*(lane % 16) + b_dim_1_inner < n ? b[(32*k_outer + 8*b_tile_round + 4*i_group + 2*j_group + lane/16 + 96)*n + 128*j_outer + 8*(lane % 16) + b_dim_1_inner] : 0x0;
+                b_tile[(k_outer + 3) % 4][(8*(lane % 16) + b_dim_1_inner)/64][8*b_tile_round + 4*i_group + 2*j_group + lane/16][((8*((8*(lane % 16) + b_dim_1_inner) % 64/8)) ^ (32*i_group + 16*j_group + 8*(lane/16))) + b_dim_1_inner] = 32*k_outer + 8*b_tile_round + 4*i_group + 2*j_group + lane/16 + 96 < l && 128*j_outer + 8*(lane % 16) + b_dim_1_inner < n ? b[(32*k_outer + 8*b_tile_round + 4*i_group + 2*j_group + lane/16 + 96)*n + 128*j_outer + 8*(lane % 16) + b_dim_1_inner] : 0x0;
             }
           }
         }

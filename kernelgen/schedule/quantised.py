@@ -1,0 +1,128 @@
+"""Products of a few rows by quantised weights, which should take no longer than reading those.
+
+The weights come to local memory as they are stored. Each thread decodes the ones that it feeds to
+the tensor cores, so they are the instruction's left factor, whichever side they are written on.
+"""
+
+from collections.abc import Iterator, Sequence
+from math import ceil, prod
+from typing import Literal
+
+from kernelgen.analysis.accesses import Site
+from kernelgen.ir.dtypes import HALVES, itemsize
+from kernelgen.ir.evaluate import evaluate
+from kernelgen.ir.tags import UNROLLED
+from kernelgen.lower.machine import WARP, Machine
+from kernelgen.schedule.draft import Draft, Part
+from kernelgen.schedule.products import Operand, Product, fill_of, lay_fastest
+from kernelgen.schedule.tilings import LATENCY, Problem, Tiling, memory_cycles
+from kernelgen.transforms.data import add_prefetch
+from kernelgen.transforms.pipeline import pipeline
+from kernelgen.transforms.swizzle import swizzle
+from kernelgen.transforms.tensorize import tensorize
+
+_SIDE = 128
+"""Of a tile on which arrays are compared."""
+_ROW_BITS, _STAGES = 1024, 4
+_DECODED, _TERMS = 28, {"wgmma": 1800, "mma": 700}
+"""The weights that a multiprocessor decodes in a cycle, and the terms that it adds."""
+_BUSY_WARPS = 16
+_CHUNK = 128
+"""The terms that are decoded at a time."""
+
+
+def _bits(product: Product, operand: Operand, site: Site) -> float:
+    """How many of this array there are for each of the operand's elements."""
+    first = dict.fromkeys(site.access.names, 0)
+    last = first | dict.fromkeys((operand.along, product.depth), _SIDE - 1)
+    count = prod(abs(evaluate(form, last) - evaluate(form, first)) + 1 for form in site.index)
+    return 8 * itemsize(product.survey.dtypes[site.access.array]) * count / _SIDE**2
+
+
+def _codes(product: Product, operand: Operand) -> Site:
+    """The array that holds most of the operand; the others are scales and zero points."""
+    return max(operand.sites, key=lambda site: _bits(product, operand, site))
+
+
+def decoding_tilings(product: Product, dtype: str, machine: Machine) -> Iterator[Tiling]:
+    """For tensor cores that multiply `dtype`, where one operand is stored in fewer bits."""
+    if dtype not in HALVES or machine.capability < 80:
+        return
+    for at, weights in enumerate(product.operands):
+        other, bits = product.other(weights), _bits(product, weights, _codes(product, weights))
+        if bits not in (2, 4, 8) or not (other.is_copy and product.is_steady(weights)):
+            continue
+        rows = min(max(1 << (product.length([other.along]) - 1).bit_length(), 8), 128)
+        depth = min(_ROW_BITS // int(bits), 256)
+        if product.reduced[1:] and product.survey.fixed_length(product.depth) in (32, 64, 128):
+            depth = min(depth, product.length([product.depth]))
+        for instruction, warps, via in _ways(machine):
+            groups = warps // 4 if instruction == "wgmma" else warps
+            sides = [(16 * warps, groups), (rows, 1)][:: -1 if at else 1]
+            (tall, down), (wide, across) = sides
+            yield Tiling(
+                instruction, tall, wide, depth, down, across, _STAGES, via, decodes=(at, bits)
+            )
+
+
+def _ways(machine: Machine) -> list[tuple[str, int, Literal["async", "tma"]]]:
+    if machine.capability == 90:
+        return [("wgmma", 8, "tma"), ("wgmma", 4, "tma")]
+    return [("mma", 4, "async")]
+
+
+def decoding_cycles(problem: Problem, tiling: Tiling, machine: Machine) -> float:
+    assert tiling.decodes and tiling.instruction
+    at, bits = tiling.decodes
+    blocks = (
+        problem.batch * ceil(problem.rows / tiling.rows) * ceil(problem.columns / tiling.columns)
+    )
+    each, steps = ceil(blocks / machine.multiprocessors), ceil(problem.depth / tiling.depth)
+    together = min(each, machine.local_bytes // tiling.local_bytes(2))
+    decoded = tiling.depth * (tiling.rows, tiling.columns)[at]
+    step = (
+        decoded / _DECODED
+        + tiling.rows * tiling.columns * tiling.depth / _TERMS[tiling.instruction]
+    )
+    step *= max(_BUSY_WARPS * WARP / (together * tiling.threads), 1) ** 0.5
+    # Where the weights are the columns, a thread's results do not lie side by side.
+    stores = tiling.rows * tiling.columns / 8
+    on_chip = each * (problem.repeats * steps * step + stores) + ceil(each / together) * 2 * LATENCY
+    weights = problem.batch * problem.repeats * problem.depth * (problem.rows, problem.columns)[at]
+    stored = problem.bytes - weights * (2 - bits / 8)
+    return max(on_chip, memory_cycles(stored, machine)) + 0.1 * on_chip
+
+
+def decode_on_tensor_cores(
+    draft: Draft, product: Product, tiling: Tiling, loops: Sequence[dict[str, str]], depth: str
+) -> list[str]:
+    """Returns the tiles that are copies."""
+    assert tiling.decodes
+    at, inside = tiling.decodes[0], [iname for own in loops for iname in own.values()]
+    weights, own, other = product.operands[at], loops[at]["own"], loops[1 - at]["own"]
+    draft.comment("Each thread decodes its weights into registers, a few at a time.")
+    chunks: list[str] = []
+    if tiling.depth > _CHUNK:
+        *chunks, depth = draft.cut(depth, "chunk", Part("term", _CHUNK)).values()
+        draft.tag({chunks[0]: "unr"})
+    rows = product.other(weights)
+    tiles = product.stage(draft, rows, [*inside, *chunks, depth], "tile")
+    lay_fastest(draft, tiles[0], other if product.tile_follows_side(rows) else depth)
+    (decoded,) = product.stage(draft, weights, [*inside, depth], "decoded", default_tag=None)
+    codes, cells = _codes(product, weights).access.array, fill_of(draft, decoded).inames[-2:]
+    tiles.append(draft.name(f"{codes}_tile"))
+    draft.call(add_prefetch, codes, ",".join([*chunks, *cells]), temporary_name=tiles[-1])
+    draft.call(swizzle, ",".join(tiles))
+    draft.call(tensorize, f"{own},{other},{depth}", tiling.instruction)
+    unrolled = [i for i in fill_of(draft, decoded).inames if draft.knl.tags.get(i) in UNROLLED]
+    for array in dict.fromkeys(site.access.array for site in weights.sites):
+        if array != codes:
+            options = {"default_tag": "unr", "within": f"writes:{decoded}"}
+            name = draft.name(f"{array}_own")
+            draft.call(add_prefetch, array, ",".join(unrolled), temporary_name=name, **options)
+            if (
+                product.depth in product.reduced[1:]
+                or product.length(product.reduced) > tiling.depth
+            ):
+                draft.call(pipeline, name, 1)
+    return tiles
