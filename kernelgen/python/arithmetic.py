@@ -3,6 +3,7 @@
 import cmath
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from kernelgen.ir.expr import Const, Expr, Op
 from kernelgen.ir.primitives import FUNCTIONS
 from kernelgen.python.arrays import assign, elementwise, strengthened
 from kernelgen.python.emitter import Emitter
-from kernelgen.python.registry import HANDLERS, METHODS, implements
+from kernelgen.python.registry import HANDLERS, implements
 from kernelgen.python.values import Array, as_expr, describe, is_scalar
 
 
@@ -81,7 +82,8 @@ def call_ufunc(
         return Op(FUNCTIONS[name].name, args)
 
     inputs, out = operands[:arity], operands[arity] if operands[arity:] else out
-    if dtype is not None:
+    # `dtype` is the result's. Unless that is a test's, it is the operands' too.
+    if dtype is not None and dtype_from(dtype) != "bool":
         inputs = tuple(astype(emitter, operand, dtype) for operand in inputs)
     result = elementwise(emitter, element, *inputs)
     if where is not True:
@@ -120,6 +122,23 @@ def _where(emitter: Emitter, condition: Any, x: Any, y: Any) -> Any:
         return strengthened(emitter, Op("where", (emitter.condition(test), *branches)))
 
     return elementwise(emitter, element, condition, x, y)
+
+
+def part_of(name: str, emitter: Emitter, value: Any) -> Any:
+    """The real or the imaginary part."""
+    result, is_view = operate(emitter, name, value), isinstance(value, Array) and value.buffer
+    # numpy gives a view, which a copy cannot stand for once either is changed.
+    return replace(result, is_read_only=True) if is_view else result
+
+
+HANDLERS[np.real], HANDLERS[np.imag] = partial(part_of, "real"), partial(part_of, "imag")
+
+
+@implements(method="conj conjugate")
+def _conjugate(emitter: Emitter, value: Any) -> Any:
+    """Unlike the function, the method gives a real array itself."""
+    is_real = emitter.kind_of(value) not in ("c", None)
+    return value if is_real else call_ufunc("conjugate", emitter, value)
 
 
 @implements(np.clip, method="clip")
@@ -203,7 +222,6 @@ def _register() -> None:
         for name in FUNCTIONS.keys() - others:
             if hasattr(module, name):
                 HANDLERS.setdefault(getattr(module, name), handler_for(name))
-    METHODS.update(dict.fromkeys(("conj", "conjugate"), HANDLERS[np.conjugate]))
     for name, function in OPERATORS_BY_NODE.values():
         HANDLERS[function] = partial(_operator, name)
 

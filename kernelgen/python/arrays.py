@@ -252,7 +252,7 @@ def copied(emitter: Emitter, array: Array, stem: str) -> Array:
     mask = array.mask and _copied_mask(emitter, array.mask)
     copy = replace(emitter.allocate(array.shape, emitter.type_of(array), stem), mask=mask)
     _store_elements(emitter, copy, array)
-    return copy
+    return emitter.lay_out_like(copy, array)
 
 
 def _copied_mask(emitter: Emitter, mask: Mask) -> Mask:

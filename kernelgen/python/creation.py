@@ -11,11 +11,11 @@ from kernelgen.errors import ParseError
 from kernelgen.ir.affine import constant
 from kernelgen.ir.dtypes import kind, numpy_dtype, promoted
 from kernelgen.ir.expr import Const, Expr, Op
-from kernelgen.python.arithmetic import OpenDType, astype, dtype_from, operate
+from kernelgen.python.arithmetic import OpenDType, astype, dtype_from, known_dtype, operate
 from kernelgen.python.arrays import as_array, assign, copied, make_range, whole_array
 from kernelgen.python.emitter import Emitter
 from kernelgen.python.indexing import fixed_integer, subscripted
-from kernelgen.python.registry import HANDLERS, implements
+from kernelgen.python.registry import HANDLERS, METHODS, implements
 from kernelgen.python.values import (
     Array,
     Index,
@@ -44,6 +44,8 @@ def _in_layout(emitter: Emitter, array: Array, order: str) -> Array:
     """The schedule chooses the layout. numpy's only decides whether a reshape is a view."""
     if order == "F":
         emitter.contiguous.discard(str(array.buffer))
+    elif order == "C":
+        emitter.contiguous.add(str(array.buffer))
     return array
 
 
@@ -59,7 +61,8 @@ def _filled_like(
 ) -> Array:
     model = whole_array(emitter, a)
     shape = tuple(extent.expr for extent in model.shape) if shape is None else shape
-    return _filled(fill, emitter, shape, dtype or dtype_attribute(emitter, model), order)
+    array = _filled(fill, emitter, shape, dtype or dtype_attribute(emitter, model))
+    return _in_layout(emitter, emitter.lay_out_like(array, model), order)
 
 
 for _name, _fill in {"empty": None, "zeros": 0, "ones": 1}.items():
@@ -86,13 +89,16 @@ def _array(
     return _copy(emitter, values, order) if copy else values
 
 
-@implements(np.copy, method="copy")
+@implements(np.copy)
 def _copy(emitter: Emitter, a: Any, order: str = "K") -> Array:
     return _in_layout(emitter, copied(emitter, as_array(emitter, a), emitter.target_name), order)
 
 
+METHODS["copy"] = lambda emitter, a, order="C": _copy(emitter, a, order)
+
+
 @implements(np.result_type)
-def _result_type(emitter: Emitter, *operands: Any) -> Any:
+def result_type(emitter: Emitter, *operands: Any) -> Any:
     dtypes = [
         emitter.type_of(each) if is_scalar(each) or isinstance(each, Array) else dtype_from(each)
         for each in operands
@@ -128,10 +134,12 @@ def _arange(emitter: Emitter, *ends: Any, dtype: Any = None) -> Any:
             raise ParseError(
                 "the length of this np.arange depends on floats. Use start + step*np.arange(n)."
             )
-        table = np.arange(*ends)
-        gap = float(table[1] - table[0]) if len(table) > 1 else 0.0
+        # numpy steps by the gap between the first two elements, once they have the dtype.
+        table = np.arange(*ends, dtype=dtype and numpy_dtype(known_dtype(dtype)))
+        first, second = map(float, np.resize(table, 2))
         counting = Array((constant(len(table)),), lambda index: Op("cast", index, "float64"))
-        values = operate(emitter, "add", operate(emitter, "multiply", counting, gap), float(start))
+        offsets = operate(emitter, "multiply", counting, second - first)
+        values = operate(emitter, "add", offsets, first)
     else:
         steps = make_range(emitter, start, stop, fixed_integer(emitter, step, "a step"))
         values = astype(emitter, as_array(emitter, steps), int, copy=False)
@@ -149,7 +157,8 @@ def _linspace(
     dtype: Any = None,
 ) -> Any:
     (length,) = shape_from(emitter, num)
-    first, last = (emitter.snapshot(as_expr(end), "end") for end in (start, stop))
+    ends = (operate(emitter, "multiply", as_expr(end), 1.0) for end in (start, stop))
+    first, last = (emitter.snapshot(end, "end") for end in ends)
     name = None if dtype is None else dtype_from(dtype)
     is_whole = name is not None and kind(name) in "iu"
     gaps = Op("maximum", ((length - bool(endpoint)).expr, Const(1)))
@@ -209,7 +218,7 @@ def _meshgrid(emitter: Emitter, *axes: Any, indexing: str = "xy") -> tuple[Array
 def grid(emitter: Emitter, key: Any, is_open: bool) -> Any:
     """`np.ogrid[key]` or `np.mgrid[key]`."""
     lines = [_grid_line(emitter, part) for part in subscripts_in(key)]
-    dtype = _result_type(emitter, *lines)
+    dtype = result_type(emitter, *lines)
     lines = [astype(emitter, line, dtype) for line in lines]
     if not isinstance(key, tuple):
         return lines[0]

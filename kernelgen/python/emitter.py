@@ -139,6 +139,21 @@ class Emitter:
             and first.names.isdisjoint((affine(access.index[at]) - affine(first)).names)
         )
 
+    def lay_out_like(self, new: Array, model: Array) -> Array:
+        """numpy orders a new array's axes in memory as those of what it is made from."""
+        own = set(map(str, sample_index(model.ndim)))
+        for read in (node for node in walk(model.sample) if isinstance(node, Access)):
+            axes: list[str] = []
+            for form in map(affine, read.index):
+                axes += sorted(sorted(own & form.names), key=lambda axis: -abs(form.factor(axis)))
+            is_ordered = read.array in self.contiguous or self.sizes.example is None
+            # The axes of index arrays are the slowest.
+            gathered = {name for part in read.index if part.arrays for name in part.names & own}
+            in_memory = sorted(axes, key=lambda axis: axis not in gathered)
+            if axes[1:] and not (is_ordered and in_memory == sorted(axes)):
+                self.contiguous.discard(str(new.buffer))
+        return new
+
     @property
     def is_line_expanded(self) -> bool:
         return self.line in self.hindsight.expanded

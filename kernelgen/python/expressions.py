@@ -22,7 +22,7 @@ from kernelgen.ir.affine import constant
 from kernelgen.ir.evaluate import INTEGER_OPERATORS
 from kernelgen.ir.expr import Expr, Op, negate
 from kernelgen.ir.primitives import FUNCTIONS
-from kernelgen.python.arithmetic import operate
+from kernelgen.python.arithmetic import operate, part_of
 from kernelgen.python.arrays import picked
 from kernelgen.python.creation import dtype_attribute, grid
 from kernelgen.python.definitions import FunctionNode
@@ -44,6 +44,7 @@ from kernelgen.python.registry import METHODS, STAND_INS
 from kernelgen.python.shapes import ravel, swapaxes, transpose
 from kernelgen.python.values import (
     Array,
+    Flat,
     FrozenList,
     Method,
     as_expr,
@@ -62,10 +63,10 @@ _ATTRIBUTES: dict[str, Callable[[Emitter, Any], Any]] = {
     "dtype": dtype_attribute,
     "itemsize": lambda emitter, value: computed(np.dtype, dtype_attribute(emitter, value)).itemsize,
     "T": transpose,
-    "flat": lambda emitter, array: replace(ravel(emitter, array), may_be_copy=False),
+    "flat": lambda emitter, array: replace(Flat(**vars(ravel(emitter, array))), may_be_copy=False),
     "mT": lambda emitter, array: swapaxes(emitter, array, -1, -2),
-    "real": lambda emitter, value: _part(emitter, "real", value),
-    "imag": lambda emitter, value: _part(emitter, "imag", value),
+    "real": partial(part_of, "real"),
+    "imag": partial(part_of, "imag"),
 }
 _ADVICE: dict[type[ast.AST], tuple[str, str]] = {
     ast.Dict: ("a dict", "Use a tuple, or a dict from outside the function."),
@@ -77,12 +78,6 @@ _ADVICE: dict[type[ast.AST], tuple[str, str]] = {
     ast.YieldFrom: ("`yield`", "Fill an array in a loop."),
     ast.JoinedStr: ("an f-string", "Only print takes one."),
 }
-
-
-def _part(emitter: Emitter, name: str, value: Any) -> Any:
-    result, is_view = operate(emitter, name, value), isinstance(value, Array) and value.buffer
-    # numpy gives a view, which a copy cannot stand for once either is changed.
-    return replace(result, is_read_only=True) if is_view else result
 
 
 class Evaluator(ABC):
@@ -238,6 +233,9 @@ class Evaluator(ABC):
             items, other = (left, right) if isinstance(left, tuple) else (right, left)
             if isinstance(other, Expr):
                 other = fixed_integer(self.emitter, other, "a tuple's factor")
+            if name == "multiply":
+                # Each array is then in it several times, and not copies of it.
+                items = lasting(self.emitter, items, "item")
             joined = tuple(computed(function, items, other))
             return FrozenList(joined) if isinstance(items, FrozenList) else joined
         if self.frame.is_under_numba:
@@ -270,7 +268,9 @@ class Evaluator(ABC):
             return computed(INTEGER_OPERATORS[COMPARISONS_BY_NODE[type(op)]], left, right)
         are_numbers = is_scalar(left) and is_scalar(right)
         has_array = isinstance(left, Array) or isinstance(right, Array)
-        if isinstance(op, ast.Eq | ast.NotEq) and not (are_numbers or has_array):
+        if not (are_numbers or has_array):
+            if not isinstance(op, ast.Eq | ast.NotEq):
+                raise ParseError("in a kernel, only numbers and arrays have an order.")
             are_tuples = isinstance(left, tuple) and isinstance(right, tuple)
             are_alike = are_tuples and len(left) == len(right)
             pairs = zip(left, right, strict=True) if are_alike else ()
@@ -301,8 +301,13 @@ class Evaluator(ABC):
                 raise ParseError(f"{describe(owner)} cannot be subscripted like this.")
             return self.outside.adopted(computed(operator.getitem, owner, key), "table")
         selected = subscripted(self.emitter, owner, key)
-        if is_gather(key):
-            return as_value(self.emitter, replace(selected, buffer=None, is_read_only=False))
+        if is_gather(key) or (selected.shape and isinstance(owner, Flat)):
+            return as_value(
+                self.emitter, Array(selected.shape, selected.element, mask=selected.mask)
+            )
+        if any(isinstance(part, Array) for part in subscripts_in(key)):
+            # An integer gives a view, but an array with no axes a copy.
+            selected = replace(selected, may_be_copy=True)
         has_ellipsis = any(part is ... for part in subscripts_in(key))
         return selected if has_ellipsis else element_or_view(selected)
 

@@ -40,12 +40,12 @@ def subscripted(emitter: Emitter, array: Array, key: Any) -> Array:
     ]
     if any(isinstance(item, Array) and emitter.kind_of(item) == "b" for item in items):
         return _masked(emitter, array, items)
-    items = _one_for_each_axis(array, items)
+    are_together, items = _are_advanced_together(items), _one_for_each_axis(array, items)
     gathers = [item for item in items if isinstance(item, Array) and item.shape]
     if gathers and array.buffer is None:
         array = copied(emitter, array, "values")
     gathered = common_shape(emitter, [item.shape for item in gathers])
-    first_gathered = _place_of_gathered_axes(items) if gathers else -1
+    first_gathered = (_advanced_places(items)[0] if are_together else 0) if gathers else -1
     shape: list[Affine] = []
     subscripts: list[Callable[[Index], Expr]] = []
     for item in items:
@@ -88,10 +88,10 @@ def _masked(emitter: Emitter, array: Array, items: list[Any]) -> Array:
         raise ParseError("a boolean mask must be the only array in its subscript. Use np.nonzero.")
     flags: Array = items[places[0]]
     items[places[0] : places[0] + 1] = [flags] * flags.ndim
-    items = _one_for_each_axis(array, items)
+    are_together, items = _are_advanced_together(items), _one_for_each_axis(array, items)
     place = next(at for at, item in enumerate(items) if item is flags)
     first = sum(item is None or isinstance(item, slice) for item in items[:place])
-    if first and not _are_neighbours(_advanced_places(items)):
+    if first and not are_together:
         raise ParseError("an integer here moves the mask's axis first. Subscript in two steps.")
     view = subscripted(emitter, array, tuple(slice(None) if i is flags else i for i in items))
     stop = first + flags.ndim
@@ -112,19 +112,15 @@ def _one_for_each_axis(array: Array, items: list[Any]) -> list[Any]:
     return [*items[:place], *[slice(None)] * missing, *items[place + 1 :]]
 
 
-def _place_of_gathered_axes(items: Sequence[Any]) -> int:
-    """Where they stood, if the index arrays and integers are neighbours, and else first."""
-    places = _advanced_places(items)
-    return places[0] if _are_neighbours(places) else 0
-
-
 def _advanced_places(items: Sequence[Any]) -> list[int]:
     """Of the index arrays and integers, which numpy broadcasts together."""
     return [at for at, item in enumerate(items) if isinstance(item, Array) or is_scalar(item)]
 
 
-def _are_neighbours(places: Sequence[int]) -> bool:
-    return places[-1] - places[0] < len(places)
+def _are_advanced_together(items: Sequence[Any]) -> bool:
+    """If not, their axes come first. Even a `...` that stands for no axis parts them."""
+    places = _advanced_places(items)
+    return not places or places[-1] - places[0] < len(places)
 
 
 def _fixed(position: Expr) -> Callable[[Index], Expr]:

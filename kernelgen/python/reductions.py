@@ -15,7 +15,7 @@ from kernelgen.ir.affine import Affine, affine
 from kernelgen.ir.dtypes import kind
 from kernelgen.ir.expr import Const, Expr, Op, Operation, Reduce, Var, fold
 from kernelgen.ir.reducers import REDUCER_OF_UPDATE, REDUCERS
-from kernelgen.python.arithmetic import astype, call_ufunc, isclose, operate, stored_in
+from kernelgen.python.arithmetic import astype, call_ufunc, dtype_from, isclose, operate, stored_in
 from kernelgen.python.arrays import (
     ONE,
     as_array,
@@ -26,6 +26,7 @@ from kernelgen.python.arrays import (
     same_extent,
     whole_array,
 )
+from kernelgen.python.creation import result_type
 from kernelgen.python.emitter import Emitter
 from kernelgen.python.indexing import subscripted
 from kernelgen.python.registry import HANDLERS, METHODS, implements
@@ -110,7 +111,8 @@ def _without_dtype(
     name: str, emitter: Emitter, a: Any, axis: Any = None, out: Any = None, keepdims: bool = False
 ) -> Any:
     if name.startswith("arg") and axis is None:
-        a = ravel(emitter, a)
+        leading = (None,) * (whole_array(emitter, a).ndim - 1) if keepdims else ()
+        a, axis = subscripted(emitter, ravel(emitter, a), leading), -1
     return reduce_array(name, emitter, a, axis, None, out, keepdims)
 
 
@@ -140,7 +142,8 @@ def _mean(
 ) -> Any:
     array = _as_floats(emitter, a, dtype)
     total = reduce_array("sum", emitter, array, axis, keepdims=keepdims)
-    return operate(emitter, "divide", total, _count(emitter, array, axis))
+    mean = operate(emitter, "divide", total, _count(emitter, array, axis))
+    return _converted(emitter, mean, dtype)
 
 
 @implements(np.var, method="var")
@@ -261,6 +264,8 @@ def _tensordot(emitter: Emitter, a: Any, b: Any, axes: Any = 2) -> Any:
         axes = tuple(range(-axes, 0)), tuple(range(axes))
     firsts = axes_from(emitter, axes[0], left.ndim)
     seconds = axes_from(emitter, axes[1], right.ndim)
+    if len(firsts) != len(seconds):
+        raise ParseError(f"{len(firsts)} axes cannot be summed with {len(seconds)}.")
     partners = dict(zip(seconds, firsts, strict=True))
     labels = [list(range(left.ndim)), [partners.get(n, left.ndim + n) for n in range(right.ndim)]]
     kept = [label for own in labels for label in own if label not in firsts]
@@ -310,6 +315,8 @@ def _einsum(
     kept = _labels(output, len(output.replace("...", "")) + len(batch))
     if len(set(kept)) < len(kept) or not set(kept) <= counts.keys():
         raise ParseError(f"the result in '{subscripts}' must name axes of the inputs, each once.")
+    if len(arrays) > 2 and (dtype := dtype_from(result_type(emitter, *arrays))):
+        arrays[0] = as_array(emitter, astype(emitter, arrays[0], dtype, copy=False))
     while len(arrays) > 2:
         # Two at a time, which saves a loop for each further array.
         later = {*kept, *(label for own in labels[2:] for label in own)}

@@ -18,7 +18,7 @@ from kernelgen.python.creation import shape_from
 from kernelgen.python.emitter import Emitter
 from kernelgen.python.indexing import fixed_integer, subscripted
 from kernelgen.python.registry import HANDLERS, implements
-from kernelgen.python.values import Array, Index, Shape, as_tuple
+from kernelgen.python.values import Array, Index, Shape, as_tuple, element_or_view
 
 
 def axis_from(emitter: Emitter, given: Any, rank: int) -> int:
@@ -90,6 +90,8 @@ def swapaxes(emitter: Emitter, a: Any, axis1: Any, axis2: Any) -> Array:
 def _moveaxis(emitter: Emitter, a: Any, source: Any, destination: Any) -> Array:
     array = whole_array(emitter, a)
     moved, places = (axes_from(emitter, axes, array.ndim) for axes in (source, destination))
+    if len(moved) != len(places):
+        raise ParseError(f"{len(moved)} axes cannot move to {len(places)} places.")
     order = [axis for axis in range(array.ndim) if axis not in moved]
     for place, axis in sorted(zip(places, moved, strict=True)):
         order.insert(place, axis)
@@ -236,6 +238,7 @@ def _concatenate(emitter: Emitter, arrays: Any, axis: Any = 0) -> Array:
     result = emitter.allocate(tuple(shape), dtype)
     for part, start, stop in zip(parts, ends, ends[1:], strict=False):
         assign(emitter, along(emitter, result, joined, slice(start.expr, stop.expr)), part)
+        emitter.lay_out_like(result, part)
     return result
 
 
@@ -284,7 +287,7 @@ def _pad(
         assign(emitter, result, constant_values)
         key = tuple(slice(w[0], (n + w[0]).expr) for n, w in zip(inner.shape, widths, strict=True))
         assign(emitter, subscripted(emitter, result, key), inner)
-        return result
+        return emitter.lay_out_like(result, inner)
     if mode not in ("edge", "wrap", "reflect", "symmetric"):
         raise ParseError(
             "np.pad takes the modes 'edge', 'wrap', 'reflect', 'symmetric', and 'constant' with "
@@ -346,14 +349,16 @@ def _fill_diagonal(emitter: Emitter, a: Array, val: Any) -> None:
 
 
 @implements(np.take, method="take")
-def _take(emitter: Emitter, a: Any, indices: Any, axis: Any = None) -> Array:
-    return replace(along(emitter, *with_axis(emitter, a, axis), indices), buffer=None)
+def _take(emitter: Emitter, a: Any, indices: Any, axis: Any = None) -> Any:
+    taken = along(emitter, *with_axis(emitter, a, axis), indices)
+    return element_or_view(replace(taken, buffer=None))
 
 
 @implements(np.repeat, method="repeat")
 def _repeat(emitter: Emitter, a: Any, repeats: Any, axis: Any = None) -> Array:
     array, at = with_axis(emitter, a, axis)
-    count = fixed_integer(emitter, repeats, "a count")
+    if (count := fixed_integer(emitter, repeats, "a count")) < 0:
+        raise ParseError("np.repeat takes a count that is not negative.")
 
     def element(index: Index) -> Expr:
         origin = tidy(Op("floor_divide", (index[at], Const(count))))

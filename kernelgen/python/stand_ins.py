@@ -87,6 +87,7 @@ def _median(a: Any, axis: Any = None) -> Any:
 
 @stands_for(np.searchsorted, method="searchsorted")
 def _searchsorted(a: Any, v: Any, side: str = "left") -> Any:
+    assert side in ("left", "right")
     table, values = _vector(a), np.asarray(v)
     places = np.empty(values.shape, np.int64)
     for index in np.ndindex(values.shape):
@@ -313,7 +314,7 @@ def _tile(A: Any, reps: Any) -> Any:
     for axis, count in enumerate(counts, result.ndim - len(counts)):
         n = result.shape[axis]
         result = np.take(result, np.arange(n * count) % n, axis)
-    return result
+    return result if counts else result.copy()
 
 
 @stands_for(np.split)

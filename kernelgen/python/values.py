@@ -54,6 +54,10 @@ class Mask(Array):
     line: Line
 
 
+class Flat(Array):
+    """`a.flat`: a view, whose slices are copies."""
+
+
 def sample_index(rank: int) -> Index:
     return tuple(Var(f"%{axis}") for axis in range(rank))
 

@@ -49,7 +49,10 @@ EXPRESSIONS = {
     "pads": "np.pad(a, 1), np.pad(x, (2, 1), 'wrap'), np.pad(a, 1, mode='edge'), np.repeat(x, 2)",
     "new": "np.zeros((n, 2)), np.ones_like(k), np.full(n, 2), np.arange(n), np.arange(9, n, -2)",
     "grids": "np.linspace(0, x[0], n), np.arange(0, 1, 0.25), np.eye(n), np.meshgrid(x, y[:2])[1]",
-    "whole steps": "np.linspace(-1, 1, n + 1, dtype=int)",
+    "steps": "np.linspace(-1, 1, n + 1, dtype=int), np.linspace(np.uint8(9), np.uint8(n), 4), "
+    "np.arange(-3, 3, 1.5, dtype=int)",
+    "options": "np.mean(k, dtype=np.int32), np.less(x, 0.5, dtype=bool), a.argmax(keepdims=True), "
+    "np.einsum('i,i,i', k * 30000, k * 30000, x[:5]), t[:, k[:2], ..., k[:2]]",
     "literals": "np.array([x[0], 1, n]), np.array([[1, 2], [3, 4]]) @ a[:2], np.tril(a), "
     "np.diag(x)",
     "sorts": "np.sort(a, 0), k.argsort()",
@@ -80,6 +83,9 @@ STATEMENTS = {
     "y[x > 0] += np.arange((x > 0).sum())",
     "views that numpy makes": "a.ravel()[3] = 1; a.flat[5] = 2; a[1:].reshape(7, 3)[2] = 3; "
     "v = np.broadcast_to(x, (2, 7)); x[0] = 4; a[:2] += v; w = np.einsum('ij->ji', b); w[0] = 5",
+    "views and copies": "x.conj()[0] = 1; f = a.flat[1:3]; a[0] = 1; x[1:3] = f; "
+    "c = a.T.copy(); c.ravel()[0] = 2; d = a * 2; d.ravel()[1] = 3; "
+    "p = [y * 2] * 2; p[0][0] = 1; return c, d, p[1]",
     "one of two arrays": "v = a[0] if x[0] > 0 else x; v[1] = 0\n    for i in range(n):\n"
     "        p, q = (x, a[1]) if i % 2 else (a[1], x); q[1:] = p[:-1]",
     "one of two, or none": "for i in range(n):\n        if x[i] > 0: v = x\n"
@@ -129,6 +135,14 @@ def test_expressions(text):
 @pytest.mark.parametrize("text", STATEMENTS.values(), ids=STATEMENTS)
 def test_statements(text):
     as_python(jitted(text), **ARGUMENTS)
+
+
+@pytest.mark.parametrize(
+    "made", ["a.T * 2", "np.zeros_like(a.T)", "a[:, k]", "x[:6].reshape(2, 3).T + 1"]
+)
+def test_a_new_array_keeps_its_operands_layout(made):
+    with pytest.raises(kg.ParseError, match="numpy may make it as a copy"):
+        jitted(f"c = {made}; c.ravel()[0] = 1; return c")(**ARGUMENTS)
 
 
 @pytest.mark.parametrize(
