@@ -11,6 +11,7 @@ from kernelgen.frontend.assembly import rebuilt, unscheduled
 from kernelgen.gradients.activity import marked_arguments
 from kernelgen.gradients.blocks import read_in
 from kernelgen.gradients.dataflow import Dataflow
+from kernelgen.gradients.groups import through_groups
 from kernelgen.gradients.mixture_rule import MixtureRule, find_rule
 from kernelgen.gradients.saving import Saved, with_stores
 from kernelgen.gradients.signatures import certain_dtypes, derivative_names, find_inputs
@@ -110,6 +111,8 @@ def _derive(
         block = rule.gradient(min(seeds.values()), gradients, reverse_mode)
         return assemble(block, rule.variables), []
     if set(results.values()).isdisjoint(seeds.values()):
+        if not unused and (grouped := through_groups(knl, gradients, used, reverse_mode)):
+            return assemble(*grouped), []
         with suppress(NeedsState):
             dataflow = Dataflow(knl, dtypes, results, taken, may_be_complex)
             definitions, saved = dataflow.derive(used, gradients, saves)

@@ -181,9 +181,7 @@ def _tilings(product: Product, machine: Machine, problem: Problem) -> Iterator[T
         tilings = [tiling for tiling in tilings if tiling.rows * tiling.columns <= 128 * 128]
     if not product.diagonals and (dtype := tensor_dtype(product)):
         for tiling in tensor_tilings(dtype, machine):
-            if tiling.via != "tma" or (
-                is_aligned and all(map(product.is_steady, product.operands))
-            ):
+            if tiling.via != "tma" or (is_aligned and _suits_tma(product)):
                 tilings.append(tiling)
             elif is_aligned:
                 tilings.append(tiling._replace(via="async"))
@@ -205,6 +203,12 @@ def _tilings(product: Product, machine: Machine, problem: Problem) -> Iterator[T
             fits &= tiling.rows * tiling.columns <= _MOST_NESTED_SUMS * tiling.threads
         if fits and not (is_split and tiling.depth != fixed):
             yield tiling
+
+
+def _suits_tma(product: Product) -> bool:
+    """It runs far ahead, and puts zeros only where the sizes say."""
+    ends = (c for c in product.update.domain if product.depth in c.names)
+    return all(map(product.is_steady, product.operands)) and not any(c.reads_data for c in ends)
 
 
 def tensor_dtype(product: Product) -> str | None:

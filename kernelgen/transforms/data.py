@@ -1,6 +1,6 @@
 """Keeping data near the arithmetic: prefetch, precompute and buffer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from kernelgen.analysis.accesses import uses_in
 from kernelgen.analysis.arguments import require_kernel
@@ -68,7 +68,7 @@ def add_prefetch(
     """
     name, pattern = _array_and_pattern(var_name)
     arrays = {v.name for v in find_variables(knl, name, ("array", "temporary", "value"), "array")}
-    knl, find_uses = _array_finder(knl, arrays, within, pattern)
+    knl, find_uses = _array_finder(knl, arrays, within, pattern, sweep=names_in(sweep_inames))
     knl, sweep = _sweep(knl, sweep_inames, find_uses)
     staging = Staging(
         stem=name,
@@ -213,6 +213,7 @@ def _array_finder(
     within: Within,
     pattern: Access | None = None,
     targets_too: bool = False,
+    sweep: Collection[str] = (),
 ) -> tuple[Kernel, Callable[[Kernel], list[Use]]]:
     """`knl` without the rules that hide accesses to `arrays`, and the finder of those accesses."""
     for name in arrays:
@@ -226,7 +227,13 @@ def _array_finder(
         return not fills_or_stores and _fits(node, pattern, statement)
 
     matches = matching(knl, within)
-    knl = with_rules_expanded(knl, rule_opener(lambda rule: rule.body.arrays & arrays))
+    uses = _finder(knl, matches, is_wanted, targets_too)(knl) if sweep else ()
+    # If only the uses in swept loops will be served, other nests keep their rules.
+    swept = {*sweep} if any(use.node.names.intersection(sweep) for use in uses) else None
+    opener = rule_opener(
+        lambda rule: rule.body.arrays & arrays and (not swept or rule.names & swept)
+    )
+    knl = with_rules_expanded(knl, opener)
     return knl, _finder(knl, matches, is_wanted, targets_too)
 
 

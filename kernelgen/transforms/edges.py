@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from math import inf
 
-from kernelgen.analysis.products import factors_of
+from kernelgen.analysis.products import as_integer, factors_of
 from kernelgen.analysis.ranges import box, implies, in_terms_of, interval, project, pruned
 from kernelgen.check.equivalence.assignments import check_equivalence
 from kernelgen.errors import ScheduleError, TransformError
@@ -67,6 +67,7 @@ def _fill_whole_tile(knl: Kernel, name: str, shape: tuple[Affine, ...]) -> Kerne
     dropped = list(filter(is_edge, fill.domain))
     domain = tuple(dict.fromkeys(cells + _drop_edges(knl, fill, dropped, outer).domain))
     edges = pruned(_needing_zeros(knl, fill, dropped), knl.facts_for(*fill.domain) + domain)
+    edges = tuple(Affine({as_integer(a): n for a, n in c.terms.items()}, c.const) for c in edges)
     value = Op("where", (condition_of(edges), fill.value, Const(0))) if edges else fill.value
     knl = _replace_statements(knl, {fill: replace(fill, domain=domain, value=value)})
     return knl.with_variables(replace(knl.named[name], shape=shape))

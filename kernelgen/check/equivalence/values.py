@@ -10,8 +10,9 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import chain, combinations
 
-from kernelgen.analysis.accesses import primer
+from kernelgen.analysis.accesses import data_bounds, primer
 from kernelgen.analysis.polyhedra import feasible
+from kernelgen.analysis.products import as_integer
 from kernelgen.analysis.solving import Solution, is_unique, solve
 from kernelgen.check.equivalence.cells import Cells
 from kernelgen.check.equivalence.context import (
@@ -30,8 +31,9 @@ from kernelgen.check.equivalence.inlined import (
 from kernelgen.check.equivalence.producers import Instances, Producers, instances_at
 from kernelgen.check.equivalence.specification import Assignment, Scope, scope_of
 from kernelgen.check.equivalence.term_order import require_terms_in_order
-from kernelgen.ir.affine import Affine, Constraints, affine, all_equal, variable
+from kernelgen.ir.affine import Affine, Constraints, affine, all_equal, split_convex, variable
 from kernelgen.ir.expr import (
+    FALSE,
     INTEGER_OPS,
     Access,
     Const,
@@ -44,7 +46,7 @@ from kernelgen.ir.expr import (
     all_of,
     is_op,
     lazy_children,
-    negate,
+    walk,
 )
 from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.records import replace
@@ -206,12 +208,33 @@ class Prover:
 
     def _has_padding(self, got: Op, wanted: Expr, context: Context) -> bool:
         """Whether `got` puts zeros around a value, but not here."""
-        if not (got.name == "where" and got.args[0].is_test and got.args[2] is Const(0)):
+        if not (
+            got.name == "where"
+            and got.args[2] is Const(0)
+            and (inside := self._edges(got, context))
+        ):
             return False
         is_the_sources = _is_same_operation(got, wanted)
         if is_the_sources and self.is_same(got.args[0], wanted.children[0], context):
             return False
-        return context.entails(guard_from(got.args[0]))
+        return context.entails(inside)
+
+    def _edges(self, choice: Op, context: Context) -> Guard | None:
+        """Its test, if that compares only indices, and loops' bounds that were read from data."""
+        test = choice.args[0]
+        if test.is_test:
+            return guard_from(test)
+        if not all(isinstance(self.knl.named[name], Control) for name in test.arrays):
+            return None
+        constraints, others = split_convex([test], on_data=True)
+        bounds = {as_integer(e): e for e in walk(test) if isinstance(e, Access)}
+        if others or not bounds.keys() >= set(data_bounds(constraints)):
+            return None
+
+        def marker(atom: Expr) -> Expr:
+            return self._marker_for(bounds[atom], context) if atom in bounds else atom
+
+        return Guard(tuple(constraint.rewritten(marker) for constraint in constraints))
 
     def _is_zero(self, got: Expr, context: Context) -> bool:
         """Both factors of a product must be, since the other might be infinite."""
@@ -221,11 +244,11 @@ class Prover:
             return unchanged and all(self._is_zero(fill.value, inside) for fill, inside in fills)
         if is_op(got, "multiply", "cast", "tf32"):
             return all(self._is_zero(operand, context) for operand in got.args)
-        if isinstance(got, Op) and got.name == "where" and got.args[0].is_test:
-            test, then, otherwise = got.args
-            return self._is_zero(otherwise, context) and (
-                context.shows([negate(test)])
-                or self._is_zero(then, context.assuming(guard_from(test)))
+        if is_op(got, "where") and (guard := self._edges(got, context)):
+            inside = context.assuming(guard)
+            is_never = inside.shows([FALSE])
+            return self._is_zero(got.args[2], context) and (
+                is_never or self._is_zero(got.args[1], inside)
             )
         return isinstance(got, Const) and got.value == 0
 
