@@ -7,7 +7,7 @@ from functools import partial, reduce
 from kernelgen.ir.expr import Expr, Var
 from kernelgen.ir.kernel import Namer
 from kernelgen.ir.statement import Statement, coordinates_in
-from kernelgen.lower.building import arithmetic, number
+from kernelgen.lower.building import arithmetic, number, plus, times
 from kernelgen.lower.environment import Environment
 from kernelgen.lower.program import (
     Barrier,
@@ -61,18 +61,30 @@ def number_tiles(env: Environment, launch: Launch) -> Launch:
     # Two negative counts must not make a positive one.
     counts = (arithmetic("maximum", loop.count, 0) for loop in tiles)
     total, block = reduce(partial(arithmetic, "multiply"), counts), Var(namer.name("block"))
+    blocks = arithmetic("minimum", total, most_blocks(env, launch)) if launch.spilled else total
 
     def for_each_tile(body: Body) -> Body:
         if not is_persistent:
             return (*_coordinates(namer, tiles, band_rows, block, total), *body)
         tile = namer.name("tile")
         body = (*_coordinates(namer, tiles, band_rows, Var(tile), total), *body)
-        return (For(tile, block, total, body, "strided", frozenset(env.knl.named)),)
+        if env.machine.has_threads or launch.uneven:
+            return (For(tile, block, total, body, "strided", frozenset(env.knl.named)),)
+        # Cores that took neighbouring tiles at the same time would fight over their cache lines.
+        each, rest = Var(namer.name("tiles_each")), Var(namer.name("tiles_left"))
+        start, stop = (
+            plus(times(before, each), arithmetic("minimum", before, rest))
+            for before in (block, plus(block, number(1)))
+        )
+        return (
+            Let(each.name, arithmetic("quotient", total, blocks), plus(total, number(1))),
+            Let(rest.name, arithmetic("modulus", total, blocks), blocks),
+            For(tile, start, stop, body, "plain", frozenset(env.knl.named)),
+        )
 
     body = launch.body
     if is_persistent and _reuses_local_memory(env, launch):
         body += (Barrier(),)
-    blocks = arithmetic("minimum", total, most_blocks(env, launch)) if launch.spilled else total
     return replace(
         launch,
         grid=(HardwareLoop(block.name, 0, number(0), blocks),),

@@ -1,6 +1,7 @@
 """Saving memory traffic between nests: values are computed where they are read, or in one loop."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from kernelgen.ir.evaluate import evaluate
 from kernelgen.ir.expr import Access, Expr, walk
 from kernelgen.ir.nest import NestLoop, positions
 from kernelgen.ir.variable import ArrayArgument, UserTemporary
+from kernelgen.lower.machine import Machine
 from kernelgen.schedule.cost import ACCESS, STORE_AND_LOAD, calls_functions, operation_cycles
 from kernelgen.schedule.draft import Draft
 from kernelgen.schedule.judge import Judge
@@ -26,6 +28,8 @@ _MOST_INLINED_CYCLES, _LONGEST_CHAIN = 100, 4
 _MOST_FUSED_STATEMENTS = 24
 _MOST_FUSED_ARRAYS = 12
 """With more streams than this, a loop outruns the prefetcher and the registers."""
+_MOST_SUMS = 16
+"""In one pass on a GPU. A CPU has a quarter of the registers for them."""
 _FEWEST_ROWS, _OUTGROWS_THE_CACHE = 64, 1 << 17
 
 
@@ -264,29 +268,44 @@ def _fuse(bands: Sequence[Sequence[str]], draft: Draft) -> None:
 
 
 def fuse_sums(draft: Draft, judge: Judge) -> Draft:
-    """On a GPU, a point's reductions share a pass over memory if none waits for another."""
-    regions = judge.survey(draft).regions() if judge.machine.has_threads else ()
-    passes = (each for region in regions if region.below[1:] for each in _passes(region))
+    """Neighbouring reductions share a pass over memory if none waits for another."""
+    survey, siblings = judge.survey(draft), defaultdict(list)
+    for region in survey.regions():
+        around = survey.nest.paths[region.root.first][: region.depth + len(region.band)]
+        siblings[around] += ((region, node) for node in region.below)
+    groups = (nodes for nodes in siblings.values() if nodes[1:])
+    passes = (each for nodes in groups for each in _passes(nodes, judge.machine))
     return judge.best(draft, [[partial(_share_pass, each)] for each in passes if each[1:]])
 
 
-def _passes(region: Region) -> list[list[Sequence[str]]]:
+def _passes(
+    nodes: Iterable[tuple[Region, NestLoop]], machine: Machine
+) -> list[list[Sequence[str]]]:
     """For each pass, the loops of each of its reductions."""
-    survey, statements = region.survey, region.survey.knl.statements
     passes: list[list[Sequence[str]]] = []
-    # By domain: the number of the latest pass, and the position of its first statement.
-    latest: dict[frozenset[Affine], tuple[int, int]] = {}
-    for node in region.below:
+    # For each kind of pass: the number of the latest, and the position of its first statement.
+    latest: dict[Hashable, tuple[int, int]] = {}
+    for region, node in nodes:
+        survey, statements = region.survey, region.survey.knl.statements
         update = statements[node.first]
         loops = update.inames[update.loops.index(node.loop) :]
         is_plain = all(survey.freedom[i] == Freedom.REDUCTION and survey.lengths[i] for i in loops)
         if node.first != node.last or not is_plain or product_in(region, node):
             continue
         numbered = substitution({iname: variable(f"%{at}") for at, iname in enumerate(loops)})
-        domain = frozenset(c.rewritten(numbered) for c in update.domain)
-        number, first = latest.get(domain, (len(passes), 0))
-        if not first or any(s.target.array in update.reads for s in statements[first : node.first]):
-            latest[domain] = len(passes), node.first
+        kind: Hashable = frozenset(c.rewritten(numbered) for c in update.domain)
+        if not (machine.has_threads and region.band):
+            # All that is to be saved then is reading the same elements again.
+            reads = (site.access for site in survey.sites_at[node.first])
+            streams = [numbered(a) for a in reads if a.names.issuperset((*region.band, *loops))]
+            kind = kind, streams[0] if streams else node
+        number, first = latest.get(kind, (len(passes), 0))
+        if (
+            not first
+            or len(passes[number]) == (_MOST_SUMS if machine.has_threads else _MOST_SUMS // 4)
+            or any(s.target.array in update.reads for s in statements[first : node.first])
+        ):
+            latest[kind] = len(passes), node.first
             passes.append([loops])
         else:
             passes[number].append(loops)

@@ -188,15 +188,14 @@ def fuse_loops(knl: Kernel, inames: Names) -> Kernel:
         y[i] = x[i]
         z[i] = y[i]
     """
-    knl, names = find_inames(knl, inames)
-    statements: list[Statement] = []
-    for statement in _with_reductions_together(knl, frozenset(names)):
-        before = {loop.iname: loop for loop in statements[-1].loops} if statements else {}
-        loops = (
-            before.get(loop.iname, loop) if loop.iname in names else loop
-            for loop in statement.loops
-        )
-        statements.append(replace(statement, loops=tuple(loops)))
+    knl, found = find_inames(knl, inames)
+    names, statements = frozenset(found), list[Statement]()
+    for statement in _with_reductions_together(knl, names):
+        if statements and not names.isdisjoint(statement.inames):
+            before = {loop.iname: loop for loop in statements[-1].loops if loop.iname in names}
+            loops = tuple(before.get(loop.iname, loop) for loop in statement.loops)
+            statement = replace(statement, loops=loops)
+        statements.append(statement)
     return knl.with_statements(statements)
 
 
@@ -204,7 +203,9 @@ def _with_reductions_together(knl: Kernel, inames: frozenset[str]) -> list[State
     done: list[Statement] = []
     for update in knl.statements:
         done.append(update)
-        if not update.update or not isinstance(knl.named[update.target.array], Accumulator):
+        if inames.isdisjoint(update.inames) or not update.update:
+            continue
+        if not isinstance(knl.named[update.target.array], Accumulator):
             continue
         start = done[-2]
         outer, own = start.loops, update.inames[len(start.loops) :]

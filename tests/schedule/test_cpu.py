@@ -122,6 +122,12 @@ CASES = {
         {"x": (5, 37)},
         "rename_iname k_lane",
     ),
+    "extremes": Case(
+        "{[i]: 0<=i<n}",
+        "lo = min(i, x[i]); y[0] = lo; hi = max(i, x[i]); y[1] = hi - lo + sum(i, w[i])",
+        {"x": (131,), "w": (131,)},
+        "fuse_loops",
+    ),
     "sweep": Case(
         "{[i,j]: 1<=i<m-1 and 1<=j<n-1}",
         "a[i,j] = (a[i-1,j+1] + a[i,j-1] + a[i+1,j-1])/3",

@@ -192,6 +192,7 @@ PRIMITIVES = (
         derivative=(),
         c_name="floor_div",
         c_integer="""
+            if (a >= 0 && b > 0) return a / b;
             if (b == 0 || b == -1) return ($type)(($unsigned)a * ($unsigned)b);
             return a / b - (a % b != 0 && (a < 0) != (b < 0));""",
         c_unsigned="return b ? a / b : 0;",

@@ -180,7 +180,10 @@ PRIMITIVES = (
         ("bitwise_left_shift",),
         on_weak="arithmetic",
         derivative=(),
-        c_integer="return ($unsigned)b < $bits ? ($type)(($unsigned)a << b) : 0;",
+        # With no branch, a compiler can move a shift, and all that follows from it, out of a loop.
+        c_integer="""
+            const $unsigned kept = 0 - ($unsigned)(($unsigned)b < $bits);
+            return ($type)((($unsigned)a << (b & ($bits - 1))) & kept);""",
     ),
     Primitive(
         "right_shift",

@@ -6,6 +6,7 @@
 static inline int32_t min_i32(int32_t a, int32_t b) { return a < b ? a : b; }
 typedef float f32x4 __attribute__((vector_size(16), aligned(4), may_alias));
 static inline int32_t floor_div_i32(int32_t a, int32_t b) {
+  if (a >= 0 && b > 0) return a / b;
   if (b == 0 || b == -1) return (int32_t)((uint32_t)a * (uint32_t)b);
   return a / b - (a % b != 0 && (a < 0) != (b < 0));
 }

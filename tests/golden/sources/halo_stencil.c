@@ -4,6 +4,7 @@
 
 static inline int32_t min_i32(int32_t a, int32_t b) { return a < b ? a : b; }
 static inline int32_t floor_div_i32(int32_t a, int32_t b) {
+  if (a >= 0 && b > 0) return a / b;
   if (b == 0 || b == -1) return (int32_t)((uint32_t)a * (uint32_t)b);
   return a / b - (a % b != 0 && (a < 0) != (b < 0));
 }

@@ -117,6 +117,7 @@ __device__ inline unsigned short to_bf16(float a) {
   #endif
 }
 __device__ inline int floor_div_i32(int a, int b) {
+  if (a >= 0 && b > 0) return a / b;
   if (b == 0 || b == -1) return (int)((unsigned)a * (unsigned)b);
   return a / b - (a % b != 0 && (a < 0) != (b < 0));
 }

@@ -54,6 +54,7 @@ __device__ inline void copy_box_2d(void *to, const TensorMap *map, unsigned long
 }
 __device__ inline int min_i32(int a, int b) { return a < b ? a : b; }
 __device__ inline int floor_div_i32(int a, int b) {
+  if (a >= 0 && b > 0) return a / b;
   if (b == 0 || b == -1) return (int)((unsigned)a * (unsigned)b);
   return a / b - (a % b != 0 && (a < 0) != (b < 0));
 }
