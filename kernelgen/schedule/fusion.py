@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
+from math import prod
 from typing import NamedTuple
 
 from kernelgen.analysis.accesses import Site
@@ -74,11 +75,8 @@ def _recomputed(
     write, *reads = life
     writer, operands = write.statement, _accesses_in(write.statement.value)
     # A read in a deeper nest is one of a product's, whose recipe stages it.
-    if (
-        writer.update
-        or not reads
-        or any(len(s.statement.inames) > len(writer.inames) for s in reads)
-    ):
+    trips = [_trips_of(survey, read) for read in reads]
+    if writer.update or not reads or any(len(own) > len(writer.inames) for own in trips):
         return None
     cycles, inputs = sum(operation_cycles(writer.value)), set[str]()
     for operand in operands:
@@ -90,11 +88,23 @@ def _recomputed(
     if links > _LONGEST_CHAIN:
         return None
     stores = survey.instances(write.position)
-    loads = sum(survey.instances(s.position) * (4 if _is_strided(survey, s) else 1) for s in reads)
+    loads = sum(
+        prod(own) * (4 if _is_strided(survey, read) else 1)
+        for read, own in zip(reads, trips, strict=True)
+    )
     is_cheaper = loads * (cycles - ACCESS) <= stores * (cycles + STORE_AND_LOAD)
     if not is_cheaper or cycles > _MOST_INLINED_CYCLES or _shields_an_input(survey, life, inputs):
         return None
     return _Recomputed(cycles, frozenset(inputs), links)
+
+
+def _trips_of(survey: Survey, read: Site) -> list[int]:
+    """Of the loops around a read, but for that over a scan's terms, which are each read once."""
+    statement = read.statement
+    scans = [iname for iname in statement.inames[:-1] if iname in survey.scans]
+    ties = (c for c in statement.domain if any(map(c.factor, scans)))
+    is_term = statement.update and any(c.factor(statement.inames[-1]) for c in ties)
+    return list(survey.trips(read.position)[: -1 if is_term else None])
 
 
 def _is_strided(survey: Survey, read: Site) -> bool:
@@ -155,6 +165,7 @@ class _Outline(NamedTuple):
     """By variable. None stands for one that does not depend on the band."""
     written: set[str]
     length: int
+    has_scan: bool
 
 
 def fuse_nests(draft: Draft, judge: Judge) -> Draft:
@@ -168,7 +179,9 @@ def fuse_rows(draft: Draft, judge: Judge) -> Draft:
 
 
 def _points_of(region: Region) -> list[str]:
-    """The band, if there is nothing in it but plain statements."""
+    """The band, if there is nothing in it but plain statements or a scan."""
+    if any(iname in region.survey.scans for iname in region.band):
+        return region.band
     statements = (region.survey.knl.statements[at] for at in positions(region.root))
     return [] if region.below or any(s.update for s in statements) else region.band
 
@@ -237,7 +250,8 @@ def _outline(region: Region, band: list[str]) -> _Outline | None:
     written = {statement.target.array for statement in statements}
     if len(domains) > 1:
         return None
-    return _Outline(band, domains.pop(), subscripts, written, len(statements))
+    has_scan = any(iname in survey.scans for iname in band)
+    return _Outline(band, domains.pop(), subscripts, written, len(statements), has_scan)
 
 
 def _joined(first: _Outline, second: _Outline) -> _Outline | None:
@@ -251,13 +265,14 @@ def _joined(first: _Outline, second: _Outline) -> _Outline | None:
     )
     if (
         (len(first.band), first.domain) != (len(second.band), second.domain)
+        or second.has_scan  # Its terms must be finished, and two may run different ways.
         or not any(map(any, common))
         or any(len(subscripts[name]) > 1 for name in shared & written)
         or length > _MOST_FUSED_STATEMENTS
         or len(subscripts) > _MOST_FUSED_ARRAYS
     ):
         return None
-    return _Outline(first.band, first.domain, subscripts, written, length)
+    return _Outline(first.band, first.domain, subscripts, written, length, first.has_scan)
 
 
 def _fuse(bands: Sequence[Sequence[str]], draft: Draft) -> None:

@@ -116,7 +116,7 @@ def _scan(knl: Kernel, start: Statement, iname: str) -> Scan:
     def refusal(reason: str) -> TransformError:
         return TransformError(f"this is not a scan along '{iname}': {reason}.\n{start.line}")
 
-    if start.serves or iname in knl.tags or Coordinate(iname, variable(iname)) not in start.time:
+    if start.serves or iname in knl.tags or _time_outside(start, iname) is None:
         raise refusal("its loop has been tagged or reshaped")
     if any(iname in condition.names for condition in start.conditions):
         raise refusal("it is skipped in some iterations. Assign it to a temporary before the `if`")
@@ -159,6 +159,14 @@ def _scan(knl: Kernel, start: Statement, iname: str) -> Scan:
     )
 
 
+def _time_outside(start: Statement, iname: str) -> Time | None:
+    """The time up to the source's loop that `iname` stands for, which may have had another name."""
+    for depth, step in enumerate(start.time):
+        if isinstance(step, Coordinate) and step.value == variable(iname):
+            return start.time[:depth]
+    return None
+
+
 def _ends(start: Statement, iname: str) -> tuple[Affine, Affine] | None:
     """The least and the greatest iteration, in terms of the loops outside."""
     edges = tuple(c for c in start.domain if iname in c.names)
@@ -199,8 +207,8 @@ class ScanBuilder(Unfolder):
         super().__init__(knl.namer())
         self.knl, self.scan = knl, scan
         start = scan.start
-        outside = start.time[: start.time.index(Coordinate(scan.iname, variable(scan.iname)))]
-        assert isinstance(outside[-1], int)
+        outside = _time_outside(start, scan.iname)
+        assert outside and isinstance(outside[-1], int)
         self.outside = replace(
             start,
             loops=scan.batch,

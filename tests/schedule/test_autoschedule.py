@@ -258,6 +258,13 @@ CASES = {
         "parallel_scan g.0",
         "sequential_scan",
     ),
+    "scan_between_two_maps": Case(
+        "{[i,j]: 0<=i<n and 0<=j<=i}",
+        "for i\n<> t[i] = x[i]*x[i]\nend\nfor i\n<> s[i] = sum(j, t[j])\nend\ny[i] = s[i] - i",
+        {"x": np.arange(90)},
+        "parallel_scan assignment_to_subst rename_iname",
+        "sequential_scan assignment_to_subst rename_iname",
+    ),
     "scans_of_rows": Case(
         "{[b,i,j]: 0<=b<m and 0<=i<n and 0<=j<=i}",
         "y[b,i] = sum(j, x[b,j])",
