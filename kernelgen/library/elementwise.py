@@ -75,7 +75,8 @@ def add(a: Array, b: Array, out: Array = None, device: Any = None) -> Job:
 @Entry
 def apply_mask(data: Array, mask: Array, out: Array = None, device: Any = None) -> Job:
     """`data * mask`: complex frames under a boolean, real or complex mask, which is broadcast."""
-    return _binary("apply_mask", "*", operand(data, "data"), operand(mask, "mask"), out, device)
+    data, mask = _with_weak_scalar(data, "data", mask), _with_weak_scalar(mask, "mask", data)
+    return _binary("apply_mask", "*", data, mask, out, device)
 
 
 @recipe

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
+import numpy as np
+
 import kernelgen.api as kg
 from kernelgen.library.entries import Entry, Job, box, recipe
 from kernelgen.library.operands import (
@@ -80,11 +82,15 @@ def concat(arrays: Sequence[Array], axis: int = 0, out: Array = None, device: An
                 f"the shapes {pieces[0].shape} and {piece.shape} may differ only in axis {axis}."
             )
     device = device_for(device, *pieces, out)
+    dtypes = dict.fromkeys(map(dtype_of, pieces))
     while len(pieces) > _MOST_PIECES:
-        starts = range(0, len(pieces), _MOST_PIECES)
-        pieces = [concat(pieces[at : at + _MOST_PIECES], axis, device=device) for at in starts]
+        # An empty array gives each group the final dtype, which its own promotion might exceed.
+        empty = [np.empty((*before, 0, *after), common_dtype(*dtypes))] if len(dtypes) > 1 else []
+        step = _MOST_PIECES - len(empty)
+        groups = (pieces[at : at + step] + empty for at in range(0, len(pieces), step))
+        pieces = [concat(group, axis, device=device) for group in groups]
     rows, widths = prod(before), [piece.shape[axis] * prod(after) for piece in pieces]
     shape = (*before, sum(piece.shape[axis] for piece in pieces), *after)
-    dtypes = tuple(map(dtype_of, pieces))
     views = {f"x{at}": reshaped(piece, (rows, widths[at])) for at, piece in enumerate(pieces)}
-    return job_for(concat_kernel(*dtypes), (rows, sum(widths)), shape, out, device, **views)
+    knl = concat_kernel(*map(dtype_of, pieces))
+    return job_for(knl, (rows, sum(widths)), shape, out, device, **views)

@@ -232,3 +232,12 @@ def test_a_device_with_groups_of_256_threads():
     if "not PoCL" in done.stderr:
         pytest.skip("only PoCL can be told to take smaller groups")
     assert done.returncode == 0, done.stderr
+
+
+def test_dtypes_are_promoted_all_at_once():
+    pieces = [np.full(1, 100, dtype) for dtype in ["int8", "uint8"] * 8 + ["float16"]]
+    joined = library.concat(pieces, device="cpu")
+    np.testing.assert_array_equal(joined, np.concatenate(pieces), strict=True)
+    data = np.ones(3, "complex64")
+    halved = library.apply_mask(data, 0.5, device="cpu")
+    np.testing.assert_array_equal(halved, data * 0.5, strict=True)
