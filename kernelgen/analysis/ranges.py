@@ -22,6 +22,7 @@ from kernelgen.ir.affine import (
     variable,
 )
 from kernelgen.ir.expr import Expr, Op, Var, is_division
+from kernelgen.ir.kernel import Kernel
 
 Interval = tuple[float, float]
 Keep = Callable[[Expr], bool]
@@ -296,6 +297,12 @@ def span(
         return None
     start = least(min(lowers, key=lambda bound: len(bound.terms)) for lowers, _ in ends)
     return Span(start, greatest(least(uppers) for _, uppers in ends) - start + 1)
+
+
+def range_of_loop(knl: Kernel, iname: str) -> Span | None:
+    """A stretch, in terms of the sizes, that holds all its values."""
+    uses = knl.uses_of(iname)
+    return span(uses, in_terms_of(knl.sizes), knl.sizes) if uses else None
 
 
 def hull(systems: Sequence[Constraints]) -> Constraints:

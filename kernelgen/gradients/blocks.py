@@ -8,7 +8,14 @@ from functools import partial
 from kernelgen.analysis.ranges import Span, in_terms_of, span
 from kernelgen.gradients.gathers import Outside
 from kernelgen.ir import source
-from kernelgen.ir.affine import Affine, condition_of, split_convex, tidy, variable, within
+from kernelgen.ir.affine import (
+    Affine,
+    condition_of,
+    split_convex,
+    variable,
+    with_tidy_subscripts,
+    within,
+)
 from kernelgen.ir.expr import (
     TRUE,
     Access,
@@ -142,33 +149,32 @@ def without_dead_code(block: Block, live: frozenset[str]) -> tuple[Block, frozen
 
 def with_own_names(block: Block, namer: Namer, ids: Namer, outer: Mapping[str, str] = {}) -> Block:
     """Each loop and each assignment gets a name that no other has."""
-    named: list[Node] = []
-    for node in block:
+
+    def named(node: Node) -> Node:
         own = [node.iname] if isinstance(node, For) else []
         own += (i for each in nodes_of(Reduce, *source.expressions(node)) for i in each.inames)
         names = {**outer, **{iname: namer.name(stem_of(iname)) for iname in dict.fromkeys(own)}}
-        node = source.with_expressions(node, _loop_renamer(names))
+        node = source.with_expressions(node, partial(with_loops_renamed, names))
         if isinstance(node, Assign):
             node = replace(node, id=ids.name(node.target.array))
         elif isinstance(node, For):
             node = replace(node, iname=names[node.iname])
-        named.append(source.with_bodies(node, partial(_named_body, namer, ids, names)))
-    return tuple(named)
+        return source.with_bodies(node, lambda body, _: with_own_names(body, namer, ids, names))
+
+    return tuple(map(named, block))
 
 
-def _named_body(namer: Namer, ids: Namer, names: Mapping[str, str], body: Block, _: Expr) -> Block:
-    return with_own_names(body, namer, ids, names)
+def with_loops_renamed(names: Mapping[str, str], expr: Expr) -> Expr:
+    """Those of its reductions too."""
 
-
-def _loop_renamer(names: Mapping[str, str]) -> Callable[[Expr], Expr]:
     def rename(node: Expr) -> Expr:
         if isinstance(node, Reduce):
             return Reduce(node.op, tuple(names[i] for i in node.inames), node.domains, node.body)
-        if isinstance(node, Access):
-            return node.rebuild(tuple(map(tidy, node.children)))
-        return Var(names.get(node.name, node.name)) if isinstance(node, Var) else node
+        if isinstance(node, Var):
+            return Var(names.get(node.name, node.name))
+        return with_tidy_subscripts(node)
 
-    return rewriter(rename)
+    return rewriter(rename)(expr)
 
 
 def stem_of(name: str) -> str:

@@ -7,11 +7,14 @@ chain of products that `fuse_reductions` can tile. The ordinary rules go on from
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import starmap
 from typing import NamedTuple
 
 from kernelgen.analysis.ranges import implies, project
 from kernelgen.frontend.assembly import rebuilt, unscheduled
+from kernelgen.gradients.activity import find_varied
+from kernelgen.gradients.blocks import in_loops, over_box, with_loops_renamed
 from kernelgen.gradients.derivatives import find_shares, find_sources
 from kernelgen.gradients.gathers import loop_domains, only_if
 from kernelgen.gradients.mixtures import Mixture, find_mixture
@@ -83,9 +86,7 @@ class MixtureRule:
         return source.Assign(target, value, self.mixture.line, self._ids.name(target.array))
 
     def nest(self, loops: Loops, *body: source.Node) -> source.Block:
-        for iname, extent in reversed(list(loops.items())):
-            body = (source.For(iname, _domain(iname, extent), body, self.mixture.line),)
-        return body
+        return over_box(list(loops), list(loops.values()), body)
 
     def with_own_names(self, block: source.Block) -> source.Block:
         """The block, with loops that no other has."""
@@ -95,17 +96,13 @@ class MixtureRule:
         stems = {i: "j" if i == TERM else i.strip(BOUND + "_") for i in dict.fromkeys(loops)}
         new = {iname: self.names.name(stem) for iname, stem in stems.items()}
 
-        def rename(node: Expr) -> Expr:
-            if isinstance(node, Reduce):
-                return Reduce(node.op, tuple(new[i] for i in node.inames), node.domains, node.body)
-            return Var(new.get(node.name, node.name)) if isinstance(node, Var) else node
-
         def rename_loop(node: source.Node) -> source.Node:
             if isinstance(node, source.For):
                 return source.For(new[node.iname], node.domain, node.body, node.line)
             return node
 
-        return source.with_nodes_changed(source.rewritten(block, rewriter(rename)), rename_loop)
+        block = source.rewritten(block, partial(with_loops_renamed, new))
+        return source.with_nodes_changed(block, rename_loop)
 
     def along(self, iname: str) -> Expr:
         """The domain of a loop over a row's terms, or over a term's rows."""
@@ -233,10 +230,7 @@ class _Passes:
         self.read_before = {
             name for e in source.expressions_in(mixture.before) for name in e.arrays
         }
-        self.active = set(gradients)
-        earlier = list(source.assignments(mixture.before))
-        while more := {a.target.array for a in earlier if self._active(a.value)} - self.active:
-            self.active |= more
+        self.active = find_varied(mixture.before, gradients, {})
 
     def _active(self, expr: Expr) -> list[str]:
         return sorted(find_sources(expr).intersection(self.active))
@@ -327,10 +321,8 @@ class _Passes:
         for operand, loops, value in leaves:
             output = ArrayArgument(rule.names.name("operand"), rule.dtype, tuple(loops.values()))
             domains = loop_domains(list(loops), self._where_used(loops))
-            nest = rule.assign(Access(output.name, tuple(map(Var, loops))), operand)
-            for iname, domain in reversed(list(zip(loops, domains, strict=True))):
-                nest = source.For(iname, domain, (nest,), mixture.line)
-            block += rule.with_own_names((nest,))
+            copy = rule.assign(Access(output.name, tuple(map(Var, loops))), operand)
+            block += rule.with_own_names(in_loops(list(loops), domains, (copy,)))
             outputs.append(output)
             values[output.name] = rule.names.name(f"d_{output.name}"), list(loops), value
         inputs = (
@@ -342,7 +334,7 @@ class _Passes:
             knl.name,
             tuple(block),
             (*inputs, *outputs, *rule.earlier),
-            (*knl.assumptions, *map(_holding, knl.facts)),
+            (*knl.assumptions, *(condition_of([fact]) for fact in knl.facts)),
         )
         gradient = ordinary(
             operands, results, {name: seed for name, (seed, _, _) in values.items()}
@@ -366,10 +358,6 @@ class _Passes:
         points = _box(self.mixture.rows) + self.mixture.domain
         used = project(points, lambda atom: hidden.isdisjoint(atom.names))
         return ends + tuple(c for c in used if not implies(self.rule.knl.facts + ends, c))
-
-
-def _holding(constraint: Affine) -> Expr:
-    return condition_of([constraint])
 
 
 def _domain(iname: str, extent: Affine) -> Expr:

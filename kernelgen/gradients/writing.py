@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count, groupby
 
-from kernelgen.gradients.blocks import in_loops, over_box, with_each
+from kernelgen.gradients.blocks import in_loops, over_box, with_each, with_loops_renamed
 from kernelgen.gradients.definitions import Definition, element_of
 from kernelgen.gradients.gathers import axis_names, loop_domains
 from kernelgen.ir import source
@@ -14,13 +14,12 @@ from kernelgen.ir.expr import (
     Expr,
     Op,
     Reduce,
-    Var,
+    access_rewriter,
     all_of,
     is_op,
     largest_replacer,
     negate,
     nodes_of,
-    rewriter,
     walk,
 )
 from kernelgen.ir.kernel import Namer
@@ -157,15 +156,8 @@ class _Writer:
         return names
 
     def _rename(self, expr: Expr, names: Mapping[str, str]) -> Expr:
-        def rename(node: Expr) -> Expr:
-            if isinstance(node, Reduce):
-                inames = tuple(names[iname] for iname in node.inames)
-                return Reduce(node.op, inames, node.domains, node.body)
-            if isinstance(node, Access) and node.array in self._scalars:
-                return Access(node.array)
-            return Var(names.get(node.name, node.name)) if isinstance(node, Var) else node
-
-        return rewriter(rename)(expr)
+        as_scalars = access_rewriter(self._scalars, lambda element, _: Access(element.array))
+        return with_loops_renamed(names, as_scalars(expr))
 
     def _assign(
         self, target: Access, value: Expr, names: Mapping[str, str], atomic: bool = False

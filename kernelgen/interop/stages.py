@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from kernelgen.analysis.accesses import sites_by_array
 from kernelgen.analysis.aliases import check_aliases
+from kernelgen.analysis.ranges import range_of_loop
 from kernelgen.analysis.storage_types import storage_dtypes
 from kernelgen.analysis.types import Typer, checked_dtypes
 from kernelgen.errors import ArgumentError
 from kernelgen.frontend.assembly import rebuilt, unscheduled
-from kernelgen.interop.tiles import Stage, loop_span
+from kernelgen.interop.tiles import Stage
 from kernelgen.ir import source
 from kernelgen.ir.affine import variable, without_rules
 from kernelgen.ir.dtypes import WEAK, strong, widened
@@ -92,7 +93,7 @@ class _Splitter:
                 break
             around.append(store)
             store = store.body[0]
-        spans = {o.iname: span for o in loops if (span := loop_span(whole.knl, o.iname))}
+        spans = {o.iname: span for o in loops if (span := range_of_loop(whole.knl, o.iname))}
         if not isinstance(store, source.Assign) or len(spans) < len(loops):
             yield self._reading_old_values(whole)
             return

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from kernelgen.analysis.accesses import Site, sites_by_array
-from kernelgen.analysis.ranges import Span, implies, in_terms_of, span
+from kernelgen.analysis.ranges import implies, in_terms_of, range_of_loop, span
 from kernelgen.analysis.types import Typer, checked_dtypes
 from kernelgen.errors import ScheduleError
 from kernelgen.frontend.assembly import rebuilt
@@ -60,11 +60,6 @@ class Ownership(NamedTuple):
     update: str
 
 
-def loop_span(knl: Kernel, iname: str) -> Span | None:
-    uses = [(knl.facts + s.domain, variable(iname)) for s in knl.statements if iname in s.inames]
-    return span(uses, in_terms_of(knl.sizes), knl.sizes) if uses else None
-
-
 @dataclass(frozen=True)
 class Stage:
     """One nest. `knl` has it as its source, and what it shares with others as its arguments."""
@@ -97,7 +92,7 @@ class Stage:
         return [*inames, *(self.reduction.inames if self.reduction else ())]
 
     def range_of(self, iname: str, sizes: Mapping[str, int]) -> range | None:
-        if (stretch := loop_span(self.knl, iname)) is None:
+        if (stretch := range_of_loop(self.knl, iname)) is None:
             return None
         return range(
             evaluate(stretch.start, sizes), evaluate(stretch.start + stretch.length, sizes)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from itertools import accumulate, pairwise
 from math import prod
 
-from kernelgen.analysis.ranges import Span, in_terms_of, span
+from kernelgen.analysis.ranges import range_of_loop
 from kernelgen.check.placement import Need, Placement
 from kernelgen.check.synchronisation import Synchronisation
 from kernelgen.ir.affine import Affine
@@ -57,11 +57,8 @@ def _local_elements(placement: Placement, stretch: range) -> int:
 def _cross(knl: Kernel, one: Mapping[str, str], other: Mapping[str, str]) -> bool:
     """Whether two grids differ along several axes, so that one may be tall and the other wide."""
     pairs = [(one[axis], other[axis]) for axis in one if other.get(axis, one[axis]) != one[axis]]
-    return len(pairs) > 1 and sum(_reach(knl, a) != _reach(knl, b) for a, b in pairs) > 1
-
-
-def _reach(knl: Kernel, iname: str) -> Span | None:
-    return span(knl.uses_of(iname), in_terms_of(knl.sizes), knl.sizes)
+    unlike = (range_of_loop(knl, a) != range_of_loop(knl, b) for a, b in pairs)
+    return len(pairs) > 1 and sum(unlike) > 1
 
 
 def cut_between_grids(placement: Placement) -> Iterator[Need]:

@@ -51,7 +51,7 @@ def _leading_sequential(knl: Kernel, inames: list[str]) -> list[str]:
 def _combine_over(knl: Kernel, position: int, inames: list[str]) -> Kernel:
     update = knl.statements[position]
     threads = thread_counts(knl, [update]).get("l.0")
-    if not (_only_combines(knl, update, inames) or _only_reads_registers(knl, update, inames)):
+    if not _only_combines(knl, update, inames):
         knl, position = split_off_partial_result(knl, position, inames)
     combine, tag = knl.statements[position], knl.tags[inames[0]]
     if tag in THREAD_AXES:
@@ -70,17 +70,6 @@ def _combine_over(knl: Kernel, position: int, inames: list[str]) -> Kernel:
     return knl
 
 
-def _only_reads_registers(knl: Kernel, update: Statement, inames: list[str]) -> bool:
-    """Whether each partial result would be no more than a copy of a temporary's element."""
-    value = update.value
-    return (
-        isinstance(value, Access)
-        and isinstance(knl.named[value.array], UserTemporary)
-        and knl.tags[inames[0]] in INNERMOST
-        and set(inames) == set(loops_reduced_by(knl, update))
-    )
-
-
 def _with_start_before(knl: Kernel, position: int) -> Kernel:
     """The total starts just where its parts are combined, so it need not outlast a launch."""
     statements = list(knl.statements)
@@ -94,9 +83,9 @@ def _with_start_before(knl: Kernel, position: int) -> Kernel:
 def _only_combines(knl: Kernel, update: Statement, inames: list[str]) -> bool:
     """Whether the update already does no more than combine partial results over `inames`."""
     value = update.value
-    return (
-        isinstance(value, Access)
-        and isinstance(knl.named[value.array], Accumulator)
-        and set(inames) == set(loops_reduced_by(knl, update))
-        and set(inames) <= value.names
-    )
+    if not isinstance(value, Access) or set(inames) != set(loops_reduced_by(knl, update)):
+        return False
+    if isinstance(knl.named[value.array], UserTemporary):
+        # Each partial result would be no more than a copy of a register.
+        return knl.tags[inames[0]] in INNERMOST
+    return isinstance(knl.named[value.array], Accumulator) and set(inames) <= value.names

@@ -12,7 +12,7 @@ import numpy as np
 
 from kernelgen.errors import DeviceError
 from kernelgen.ir.cached import cached
-from kernelgen.lower.machine import MACHINES, Machine
+from kernelgen.lower.machine import Machine
 from kernelgen.lower.program import Program
 
 Runner = Callable[..., None]
@@ -138,6 +138,8 @@ class Device(ABC):
 
     id: str
     target: str
+    machine: Machine
+    """What kernels are lowered for."""
     is_the_users = False
     """Whether it stands for a queue or a context that the user has made."""
 
@@ -150,11 +152,6 @@ class Device(ABC):
 
     def __repr__(self) -> str:
         return f"<device {self.id}>"
-
-    @cached
-    def machine(self) -> Machine:
-        """What kernels are lowered for."""
-        return MACHINES[self.target]
 
     @cached
     def multiprocessors(self) -> int:

@@ -7,7 +7,7 @@ from math import inf
 
 from kernelgen.analysis.accesses import sites_of
 from kernelgen.analysis.arguments import require_kernel
-from kernelgen.analysis.ranges import Span, box, in_terms_of, span
+from kernelgen.analysis.ranges import Span, box, range_of_loop
 from kernelgen.errors import TransformError
 from kernelgen.ir.affine import Affine, constant, divide, equal, variable, within as between
 from kernelgen.ir.expr import Access, Var, access_rewriter
@@ -92,7 +92,7 @@ def with_slabs(knl: Kernel, iname: str, slabs: tuple[int, int]) -> Kernel:
 
 def static_span(knl: Kernel, iname: str) -> Span:
     """A range in the sizes that holds the loop's values."""
-    if (stretch := span(knl.uses_of(iname), in_terms_of(knl.sizes), knl.sizes)) is None:
+    if (stretch := range_of_loop(knl, iname)) is None:
         raise TransformError(f"the range of '{iname}' is not bounded by the sizes.")
     return stretch
 

@@ -86,17 +86,15 @@ class Worker:
 
     def _ask(self, step: _Step, parameters: Mapping[str, Any], seconds: float) -> Trial | None:
         trial: Trial | None
+        is_spoilt = True
         try:
             trial, is_spoilt = self._pool.submit(_attempt, step, parameters).result(seconds)
         except TimeoutError:
-            trial, is_spoilt = (
-                Trial(parameters, "hung", message=f"no answer in {seconds:.3g} s"),
-                True,
-            )
+            trial = Trial(parameters, "hung", message=f"no answer in {seconds:.3g} s")
         except BrokenExecutor as error:
             exit_code = re.search(r"\{(.*)\}", str(error))
             cause = f"its process ended with {exit_code[1]}" if exit_code else _summary(error)
-            trial, is_spoilt = Trial(parameters, "crashed", message=cause), True
+            trial = Trial(parameters, "crashed", message=cause)
         if is_spoilt:
             self.close()
         return trial
