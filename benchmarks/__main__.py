@@ -13,7 +13,7 @@ from benchmarks.workloads import WORKLOADS
 ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs" / "performance.md"
 SUITES = ("one-thread-suites", "all-threads-suites")
-SECTIONS = ("gpu", "gpu-shapes", "one-thread", "all-threads", *SUITES, "functions")
+SECTIONS = ("gpu", "gpu-shapes", "gpu-suites", "one-thread", "all-threads", *SUITES, "functions")
 
 
 def parse_options():
@@ -45,6 +45,9 @@ def main():
     if options.inside == "gpu-shapes":
         print(shapes.figures(options.small) or "")
         return
+    if options.inside == "gpu-suites":
+        print("" if options.small else shapes.suite_figures() or "")
+        return
     if options.inside in SUITES:
         print(cpu_suites.figures(options.small))
         return
@@ -55,7 +58,7 @@ def main():
         return
     failures = 0
     for section in options.sections:
-        if section in ("functions", "gpu-shapes", *SUITES) and options.only:
+        if section in ("functions", "gpu-shapes", "gpu-suites", *SUITES) and options.only:
             continue
         text = measured(section)
         failures += text.count(FAILED)

@@ -53,13 +53,13 @@ def check(what, got, wanted, tolerance):
         raise ValueError(f"{what} is wrong: off by {error:g}, where elements reach {largest:g}.")
 
 
-def race(ours, peer, device):
+def race(ours, peer, device, seconds=None):
     """Time two functions in turns. The results are checked elsewhere."""
 
     def without_result():
         peer()
 
-    return kg.benchmark(ours, {}, peer and without_result, device, seconds=SECONDS)
+    return kg.benchmark(ours, {}, peer and without_result, device, seconds=seconds or SECONDS)
 
 
 def bytes_moved(job, result):

@@ -21,6 +21,8 @@ from kernelgen import library
 
 _TOLERANCES = {"bfloat16": 2**-6, "float16": 2**-8, "float32": 1e-4, "float64": 1e-10}
 _MOST_ELEMENTS, _MOST_TERMS = 1 << 27, 1 << 37
+_SECONDS = 0.05
+"""For timing each case."""
 _RESNET_50 = [
     (3, 64, 224, 7, 2),
     *((c, f, 56, r, 1) for c, f, r in ((64, 64, 1), (64, 64, 3), (64, 256, 1), (256, 64, 1))),
@@ -95,12 +97,43 @@ def _along(name, axis, x):
     return getattr(x, name)(axis)
 
 
+def _scheduled(names, dtype, *definition):
+    """A kernel as a function of its arrays, under `autoschedule` for those of the first call."""
+    compiled = []
+
+    def ours(*arrays):
+        args = dict(zip(names, arrays, strict=True))
+        if not compiled:
+            knl = kg.make_kernel(*definition)
+            knl = kg.add_dtypes(knl, dict.fromkeys((*args, *knl.outputs), dtype))
+            compiled.append(kg.compile(kg.autoschedule(knl, "cuda", args), "cuda"))
+        return compiled[0](**args)
+
+    return ours
+
+
+def _convolution_formula(window, stride):
+    """All sizes are open but the window's."""
+    pad = window // 2
+    u, v = f"{stride}*i + r - {pad}", f"{stride}*j + s - {pad}"
+    pixel = f"x[b,c,{u},{v}]"
+    if pad:
+        pixel = f"where(0 <= {u} < H and 0 <= {v} < W, {pixel}, 0)"
+    return (
+        f"{{[b,f,i,j,c,r,s]: 0<=b<N and 0<=f<F and 0<={stride}*i<H and 0<={stride}*j<W "
+        f"and 0<=c<C and 0<=r,s<{window}}}",
+        f"y[b,f,i,j] = sum((c,r,s), w[f,c,r,s]*{pixel})",
+        [kg.GlobalArg("x", shape=("N", "C", "H", "W")), ...],
+    )
+
+
 def _convolutions():
     for c, f, side, r, stride in _RESNET_50:
         label = f"{c} to {f} channels at {side}, {r} x {r}, stride {stride}"
-        options, shapes = {"stride": stride, "padding": r // 2}, ((32, c, side, side), (f, c, r, r))
-        ours, peer = partial(library.conv2d, **options), partial(_convolve, **options)
+        shapes = (32, c, side, side), (f, c, r, r)
+        peer = partial(_convolve, stride=stride, padding=r // 2)
         for dtype in ("float16", "float32"):
+            ours = _scheduled("xw", dtype, *_convolution_formula(r, stride))
             yield Case(f"ResNet-50's {dtype} convolutions", label, dtype, shapes, ours, peer)
 
 
@@ -110,16 +143,7 @@ def _convolve(x, w, **options):
 
 def _textbook(name, domains, text, count, peer, prepare):
     """A formula in float64, for `count` square matrices `a` and `b`."""
-    compiled = []
-
-    def ours(*arrays):
-        args = dict(zip("ab", arrays, strict=False))
-        if not compiled:
-            knl = kg.make_kernel(domains, text)
-            knl = kg.add_dtypes(knl, dict.fromkeys((*args, *knl.outputs), "float64"))
-            compiled.append(kg.compile(kg.autoschedule(knl, "cuda", args), "cuda"))
-        return compiled[0](**args)
-
+    ours = _scheduled("ab"[:count], "float64", domains, text)
     return Case("textbook loops", name, "float64", ((2048, 2048),) * count, ours, peer, prepare)
 
 
@@ -170,13 +194,33 @@ def _textbooks():
 CASES = [*_products(), *_reductions(), *_convolutions(), *_textbooks()]
 
 
-def _ready(case, device):
-    torch = torch_on(device)
+def _calls(case, torch):
     made = (torch.randn(s, dtype=getattr(torch, case.dtype), device="cuda") for s in case.shapes)
     tensors = case.prepare(*made)
-    ours = partial(case.ours, *tensors)
-    check(case.label, ours(), case.peer(*tensors), _TOLERANCES[case.dtype])
-    return lambda: race(ours, partial(case.peer, *tensors), device).speedup
+    return partial(case.ours, *tensors), partial(case.peer, *tensors)
+
+
+def _ready(cases, device):
+    """Build and check a share of the cases: to open the GPU for each would take far longer."""
+    torch, failures = torch_on(device), {}
+    for case in cases:
+        try:
+            ours, peer = _calls(case, torch)
+            check(case.label, ours(), peer(), _TOLERANCES[case.dtype])
+            del ours, peer
+        except (kg.KernelgenError, ValueError) as error:
+            failures[case] = Failure.of(error)
+        torch.cuda.empty_cache()
+
+    def measure():
+        timed = (
+            failures.get(c) or race(*_calls(c, torch), device, _SECONDS).speedup for c in cases
+        )
+        ratios = list(timed)
+        torch.cuda.empty_cache()
+        return ratios
+
+    return measure
 
 
 def _suite(name, *options):
@@ -201,16 +245,38 @@ def summary(groups):
     return table
 
 
-def figures(small):
-    """The section for the first GPU, or None if torch has none."""
+def _section(groups_on):
+    """For the first GPU, or None if torch has none."""
     gpu = apart(Gpu.first)
     if not (gpu.device.startswith("cuda") and (torch := optional("torch"))):
         return None
-    groups = {}
-    tasks = {case: partial(_ready, case, gpu.device) for case in CASES[:: 20 if small else 1]}
-    for case, ratio in in_turns(tasks, rows_at_once(gpu.memory)):
-        groups.setdefault(case.group, {})[case.label] = ratio
-    if not small:
-        groups["`ml.py`, beside the faster of torch and torch.compile"] = dict(_suite("ml.py"))
-        groups["`science.py`, beside Numba on one core"] = dict(_suite("science.py"))
-    return f"{gpu.name}, beside torch {torch.__version__}.\n\n{summary(groups)}"
+    return f"{gpu.name}, beside torch {torch.__version__}.\n\n{summary(groups_on(gpu))}"
+
+
+def _drawn_groups(cases, gpu):
+    count = min(rows_at_once(gpu.memory), len(os.sched_getaffinity(0)), len(cases))
+    # Shuffled, the slow builds fall to all the processes.
+    order = Random(0).sample(cases, len(cases))
+    shares = [tuple(order[first::count]) for first in range(count)]
+    ratios, groups = {}, {}
+    for share, found in in_turns({s: partial(_ready, s, gpu.device) for s in shares}, count):
+        is_lost = isinstance(found, Failure)
+        ratios |= dict.fromkeys(share, found) if is_lost else zip(share, found, strict=True)
+    for case in cases:
+        groups.setdefault(case.group, {})[case.label] = ratio = ratios[case]
+        shown = failed(ratio) if isinstance(ratio, Failure) else f"{ratio:.2f}"
+        print(f"{case.group}, {case.label}: {shown}", file=sys.stderr)
+    return groups
+
+
+def figures(small):
+    return _section(partial(_drawn_groups, CASES[:: 20 if small else 1]))
+
+
+def suite_figures():
+    return _section(
+        lambda _: {
+            "`ml.py`, beside the faster of torch and torch.compile": dict(_suite("ml.py")),
+            "`science.py`, beside Numba on one core": dict(_suite("science.py")),
+        }
+    )

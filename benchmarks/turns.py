@@ -15,6 +15,11 @@ _FORKING = multiprocessing.get_context("fork")
 class Failure(NamedTuple):
     reason: str
 
+    @classmethod
+    def of(cls, error):
+        traceback.print_exception(error)
+        return cls(f"{type(error).__name__}: {error}".splitlines()[0][:200])
+
 
 def _serve(get_ready, pipe):
     try:
@@ -23,8 +28,7 @@ def _serve(get_ready, pipe):
         pipe.recv()
         pipe.send(measure())
     except Exception as error:
-        traceback.print_exc()
-        pipe.send(Failure(f"{type(error).__name__}: {error}".splitlines()[0][:200]))
+        pipe.send(Failure.of(error))
     # Freeing memory now would disturb the next row's timing.
     pipe.recv()
 

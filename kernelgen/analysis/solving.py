@@ -5,7 +5,7 @@ division by a size, which joining and chunking loops bring in.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from math import gcd
 from typing import NamedTuple
@@ -24,6 +24,7 @@ from kernelgen.ir.affine import (
     Constraints,
     affine,
     all_equal,
+    divide,
     equal,
     factors,
     monomial,
@@ -31,7 +32,7 @@ from kernelgen.ir.affine import (
     variable,
     within,
 )
-from kernelgen.ir.expr import DIVISIONS, Expr, Op, Var, is_division
+from kernelgen.ir.expr import Expr, Op, Var, is_division, is_op, walk
 
 
 class Solution(NamedTuple):
@@ -231,19 +232,64 @@ def unproved(
     return tuple(left)
 
 
+def is_impossible(context: Constraints) -> bool:
+    """Whether it has no points, by what is known of divisions by a size too."""
+    return not feasible(context + _division_facts(context, ()))
+
+
 def _opaque_divisions(forms: Iterable[Affine]) -> list[Op]:
     return [atom for atom in opaque_atoms(forms) if is_division(atom)]
 
 
+class _Division(NamedTuple):
+    dividend: Affine
+    divisor: Affine
+    quotient: Affine
+    remainder: Affine
+
+
 def _division_facts(context: Constraints, goals: Iterable[Affine]) -> Constraints:
     """What ties each quotient by a size to its remainder, with their product as an atom."""
-    facts: Constraints = ()
-    for args in dict.fromkeys(atom.args for atom in _opaque_divisions((*context, *goals))):
-        dividend, divisor = map(affine, args)
-        if implies(context, divisor - 1):
-            quotient, rest = (affine(Op(name, args)) for name in DIVISIONS)
-            facts += (*equal(dividend, divisor * quotient + rest), *within(rest, 0, divisor))
-    return facts
+    atoms = filter(is_division, walk(*_opaque_divisions((*context, *goals))))
+    inner_first = dict.fromkeys(atom.args for atom in sorted(atoms, key=lambda atom: atom.size))
+    pairs = (tuple(map(affine, args)) for args in inner_first)
+    divisions = [
+        _Division(dividend, divisor, *divide(dividend, divisor))
+        for dividend, divisor in pairs
+        if divisor.terms and implies(context, divisor - 1)
+    ]
+    known = context
+    for at, (dividend, divisor, quotient, rest) in enumerate(divisions):
+        known += (*equal(dividend, divisor * quotient + rest), *within(rest, 0, divisor))
+        known += tuple(_quotient_ends(known, divisions[at]))
+        for other in (each for each in divisions[:at] if each.divisor == divisor):
+            if all(implies(known, c) for c in equal(other.dividend, dividend)):
+                known += (*equal(quotient, other.quotient), *equal(rest, other.remainder))
+    for division in reversed(divisions):
+        known += tuple(_dividend_ends(known, division))
+    return tuple(dict.fromkeys(known[len(context) :]))
+
+
+def _quotient_ends(context: Constraints, division: _Division) -> Iterator[Affine]:
+    """Where `0 <= q < m*n`, as in a joined loop, `0 <= q//n < m`."""
+    dividend, divisor, quotient, _ = division
+    if implies(context, dividend):
+        yield quotient
+    for end in context:
+        if (-dividend).terms.items() <= end.terms.items():
+            count = _quotient_of_polynomials(end + dividend + 1, divisor)
+            if count * divisor == end + dividend + 1:
+                yield count - 1 - quotient
+
+
+def _dividend_ends(context: Constraints, division: _Division) -> Iterator[Affine]:
+    """Where `q//n < m`, `q < m*n`."""
+    dividend, divisor, quotient, _ = division
+    for end in context:
+        if (-quotient).terms.items() <= end.terms.items() and not _opaque_divisions(
+            [end + quotient]
+        ):
+            yield (end + quotient + 1) * divisor - 1 - dividend
 
 
 def _follows(context: Constraints, goal: Affine, divisors: Sequence[Affine]) -> bool:
@@ -258,7 +304,19 @@ def _follows(context: Constraints, goal: Affine, divisors: Sequence[Affine]) -> 
             times = dividend + bound * divisor if sign > 0 else (bound + 1) * divisor - 1 - dividend
             if implies(context, times) or _follows_by_digits(context, times, divisors):
                 return True
-    return _follows_by_digits(context, goal, divisors)
+    goals = dict.fromkeys((goal, _without_tiles(goal)))
+    return any(_follows_by_digits(context, each, divisors) for each in goals)
+
+
+def _without_tiles(goal: Affine) -> Affine:
+    """A stronger goal, with `k` for the start of its tile, `n*(k//n)`, where that is subtracted."""
+    for atom, factor in goal.terms.items():
+        if is_op(atom, "floor_divide") and factor < 0 and any(opaque_atoms([affine(atom)])):
+            dividend, length = map(affine, atom.args)
+            if not length.terms and factor % length.const == 0:
+                rest = goal - Affine({atom: factor})
+                return _without_tiles(rest + dividend * (factor // length.const))
+    return goal
 
 
 def _follows_by_digits(context: Constraints, goal: Affine, divisors: Sequence[Affine]) -> bool:

@@ -13,6 +13,7 @@ from kernelgen.analysis.accesses import (
 from kernelgen.analysis.coverage import find_unwritten, plainly_covers, runs_first
 from kernelgen.analysis.polyhedra import opaque_atoms, sample
 from kernelgen.analysis.ranges import implies
+from kernelgen.analysis.solving import unproved
 from kernelgen.check.witness import (
     quoted_lines,
     shared_loop_advice,
@@ -51,7 +52,7 @@ def unproved_axes(knl: Kernel, site: Site) -> list[int]:
 
 
 def _inside(form: Affine, extent: Affine, context: Constraints, sizes: frozenset[str]) -> bool:
-    if all(implies(context, c) for c in within(form, 0, extent)):
+    if not unproved(context, within(form, 0, extent)):
         return True
     for size in size_factors(form, sizes):
         rows, rest = split_by_size(extent, size)

@@ -1,18 +1,17 @@
 """Images on their way through a network."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from math import prod
 from typing import Any
 
 import numpy as np
 
 import kernelgen.api as kg
-from kernelgen.ir.dtypes import FLOATS, HALVES
+from kernelgen.ir.dtypes import FLOATS
 from kernelgen.library.entries import Entry, Job, box, recipe
 from kernelgen.library.operands import (
     Array,
-    device_for,
+    Shape,
     dtype_among,
     job_for,
     operand,
@@ -20,12 +19,9 @@ from kernelgen.library.operands import (
     reshaped,
     whole_number,
 )
-from kernelgen.library.products import product_kernel
-from kernelgen.runtime.devices import find_device
 
 Pair = tuple[int, int]
 _OUTPUTS = ("float32", "float16")
-_SMALL_IMAGE = 512
 
 
 @recipe
@@ -74,84 +70,32 @@ def preprocess(
     return job_for(preprocess_kernel(name), (count, 3, pixels), shape, out, device, x=x, **scalars)
 
 
-@dataclass(frozen=True)
-class Convolution:
-    dtypes: tuple[str, str]
-    window: Pair
-    stride: Pair
-    padding: Pair
-    dilation: Pair
-    counts: Pair
-    """A group's filters and channels. As constants, they spare a GPU many guards."""
-    grouped: bool
-
-    def padding_rule(self, g: str) -> str:
-        inside = "0 <= u < height and 0 <= v < width"
-        return f"padded(t, {g} d, u, v) := where({inside}, x[t,{g}d,u,v], 0)"
-
-    def pixel(self, g: str) -> str:
-        axes = zip("ij", "rs", self.stride, self.dilation, self.padding, strict=True)
-        row, column = (f"{step}*{i} + {gap}*{r} - {pad}" for i, r, step, gap, pad in axes)
-        return f"padded(b, {g} c, {row}, {column})"
-
-    @recipe
-    def plain(self) -> kg.Kernel:
-        g, groups = ("g,", {"g": "groups"}) if self.grouped else ("", {})
-        (rows, columns), (filters, channels) = self.window, self.counts
-        knl = kg.make_kernel(
-            box(b="count", **groups, f="filters", i="m", j="n", c="channels", r=rows, s=columns),
-            [self.padding_rule(g), f"y[b,{g}f,i,j] = sum((c,r,s), w[{g}f,c,r,s]*{self.pixel(g)})"],
-            [
-                kg.GlobalArg("x", shape=("count", *groups.values(), "channels", "height", "width")),
-                ...,
-            ],
-            name="conv2d",
-        )
-        if filters and channels:
-            knl = kg.fix_parameters(knl, filters=filters, channels=channels)
-        return kg.add_dtypes(knl, dict(zip("xw", self.dtypes, strict=True)))
-
-
 @recipe
-def unfolded_kernel(own: Convolution, m: int, n: int) -> kg.Kernel:
-    """Each of the `m` by `n` windows is copied to a column, which leaves a plain product."""
-    (rows, columns), (filters, channels) = own.window, own.counts
-    pixels, depth = m * n, channels * rows * columns
-    # Rows of a multiple of 8 elements are aligned, and small images share a product's tiles.
-    is_small = pixels % 8 or pixels < _SMALL_IMAGE
-    place = f"{pixels}*b + {n}*i + j" if is_small else f"b, {n}*i + j"
-    fill = f"unfolded[{rows * columns}*c + {columns}*r + s, {place}] = {own.pixel('')}"
-    if is_small:
-        shape: tuple[str | int, ...] = depth, f"8*(({pixels}*count + 7)//8)"
-        work = [
-            "<> joined[f,q] = sum(k, w[f,k] * unfolded[k,q])",
-            f"y[e,h,p] = joined[h, {pixels}*e + p]",
-        ]
-    else:
-        shape, work = (depth, "count", pixels), ["y[e,f,p] = sum(k, w[f,k] * unfolded[k,e,p])"]
-    domains = [
-        box(c=channels, r=rows, s=columns, b="count", i=m, j=n),
-        box(e="count", f=filters, **({"h": filters} if is_small else {}), p=pixels, k=depth),
-        *[box(q=f"{pixels}*count")] * bool(is_small),
-    ]
-    arrays = [
-        kg.GlobalArg("x", shape=("count", channels, "height", "width")),
-        kg.TemporaryVariable("unfolded", own.dtypes[0], shape),
-        ...,
-    ]
-    knl = kg.make_kernel(domains, [own.padding_rule(""), fill, *work], arrays, name="conv2d")
-    return kg.add_dtypes(knl, dict(zip("xw", own.dtypes, strict=True)))
-
-
-def _pays_to_unfold(convolution: Convolution, device: Any) -> bool:
-    """On a GPU, if many filters share each copy. Windows with a stride overlap little anyway."""
-    (dtype, other), (filters, channels) = convolution.dtypes, convolution.counts
-    if convolution.grouped or dtype != other or not channels or filters < 64:
-        return False
-    machine, is_strided = find_device(device).machine, max(convolution.stride) > 1
-    if dtype in HALVES and machine.capability >= 80:
-        return is_strided or filters >= 256
-    return machine.has_threads and is_strided and filters >= 256
+def convolution_kernel(
+    dtypes: tuple[str, str], weights: Shape, stride: Pair, padding: Pair, dilation: Pair
+) -> kg.Kernel:
+    """`weights` is their shape, with any groups first. Fixed, it spares a GPU many guards."""
+    *groups, filters, channels, rows, columns = weights
+    sides, g = ("height", "width"), "g," * len(groups)
+    axes = list(zip(sides, "ij", "rs", (rows, columns), stride, padding, dilation, strict=True))
+    m, n = (
+        f"({side} + {2 * pad - gap * (length - 1) - 1})//{step} + 1"
+        for side, _, _, length, step, pad, gap in axes
+    )
+    u, v = (f"{step}*{i} + {gap}*{r} - {pad}" for _, i, r, _, step, pad, gap in axes)
+    pixel = f"x[b,{g}c,{u},{v}]"
+    if any(padding):
+        pixel = f"where(0 <= {u} < height and 0 <= {v} < width, {pixel}, 0)"
+    images = {"b": "count"} | ({"g": "groups"} if groups else {})
+    knl = kg.make_kernel(
+        box(**images, f="filters", i=m, j=n, c="channels", r=rows, s=columns),
+        f"y[b,{g}f,i,j] = sum((c,r,s), w[{g}f,c,r,s]*{pixel})",
+        [kg.GlobalArg("x", shape=(*images.values(), "channels", *sides)), ...],
+        name="conv2d",
+    )
+    if filters and channels:
+        knl = kg.fix_parameters(knl, filters=filters, channels=channels)
+    return kg.add_dtypes(knl, dict(zip("xw", dtypes, strict=True)))
 
 
 def _pair(given: Any, name: str, least: int) -> Pair:
@@ -188,19 +132,8 @@ def conv2d(
     m, n = ((extent + 2 * pad - reach) // step + 1 for extent, reach, step, pad in axes)
     if min(m, n, *window) < 1:
         raise kg.ArgumentError(f"a window of {reaches} does not fit images of {x.shape[2:]}.")
-    shape, flat = (count, all_filters, m, n), (count, filters, m * n)
-    if (*window, *steps, *pads, groups) == (1, 1, 1, 1, 0, 0, 1):
-        # Then the pixels are the columns of a plain product.
-        knl = product_kernel(dtypes[::-1], (False, True))
-        a, b = reshaped(weights, (filters, channels)), reshaped(x, (count, channels, m * n))
-        return job_for(knl, flat, shape, out, device, a=a, b=b)
-    form = Convolution(dtypes, tuple(window), steps, pads, gaps, (filters, channels), groups > 1)
-    device = device_for(device, x, weights, out)
-    if _pays_to_unfold(form, device):
-        w = reshaped(weights, (filters, channels * prod(window)))
-        return job_for(unfolded_kernel(form, m, n), flat, shape, out, device, x=x, w=w)
     own = (groups,) if groups > 1 else ()
     x = reshaped(x, (count, *own, channels, *image))
     w = reshaped(weights, (*own, filters, channels, *window))
-    view = count, *own, filters, m, n
-    return job_for(form.plain(), view, shape, out, device, x=x, w=w, m=m, n=n)
+    knl, view = convolution_kernel(dtypes, w.shape, steps, pads, gaps), (count, *own, filters, m, n)
+    return job_for(knl, view, (count, all_filters, m, n), out, device, x=x, w=w)

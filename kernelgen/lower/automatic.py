@@ -5,8 +5,8 @@ from math import inf, prod
 
 from kernelgen.analysis.accesses import subscript_form, uses_in
 from kernelgen.analysis.ranges import box, simplified
-from kernelgen.ir.affine import constant
-from kernelgen.ir.expr import Access
+from kernelgen.ir.affine import Affine, affine, constant
+from kernelgen.ir.expr import Access, is_op
 from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.statement import Statement
 from kernelgen.ir.tags import AUTO, THREAD_AXES
@@ -52,9 +52,17 @@ def _stride(knl: Kernel, statement: Statement, iname: str) -> float:
         for subscript, stride in zip(
             access.index, knl.named[access.array].element_strides, strict=True
         )
-        if (factor := subscript_form(subscript).factor(iname))
+        if (factor := _factor(subscript_form(subscript), iname))
     ]
     return min(steps, default=inf)
+
+
+def _factor(form: Affine, iname: str) -> int:
+    """The last digit of a joined loop mostly moves as the loop does."""
+    for atom, factor in form.terms.items():
+        if is_op(atom, "remainder") and affine(atom.args[0]).factor(iname):
+            return factor
+    return form.factor(iname)
 
 
 def thread_counts(knl: Kernel, statements: Sequence[Statement]) -> dict[str, int]:

@@ -199,6 +199,7 @@ def _tma_limits(tensor_map: TensorMap) -> Iterator[Expr]:
     """TMA counts elements in 32 bits, and steps between rows by multiples of 16 bytes."""
     innermost, *outer = tensor_map.strides
     yield Op("equal", (innermost, Const(1)))
+    yield from (Op("equal", (gap, Const(0))) for gap in tensor_map.gaps)
     for extent in tensor_map.extents:
         yield in_range(extent, 1, 2**31 - 1)
     for stride in outer:

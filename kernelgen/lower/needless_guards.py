@@ -3,8 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 
 from kernelgen.analysis.accesses import sites_by_array, subscript_form, uses_in
+from kernelgen.analysis.joins import without_digit_ranges
 from kernelgen.analysis.products import as_copy
 from kernelgen.analysis.ranges import box, in_terms_of, interval, project, pruned
 from kernelgen.check.bounds import unproved_axes
@@ -26,6 +28,7 @@ from kernelgen.lower.values import Values
 def drop_needless_guards(env: Environment, launch: Launch) -> Launch:
     """Compute whole register tiles, even where they hang over an array's edge."""
     writers: dict[str, list[Statement]] = defaultdict(list)
+    launch = replace(launch, body=replace_tasks(launch.body, partial(_without_digit_guards, env)))
     for task in tasks_of(launch.body):
         writers[task.statement.target.array].append(task.statement)
 
@@ -41,6 +44,13 @@ def drop_needless_guards(env: Environment, launch: Launch) -> Launch:
         return task if whole is statement else replace(task, statement=whole)
 
     return replace(launch, body=replace_tasks(launch.body, simplify))
+
+
+def _without_digit_guards(env: Environment, task: Task) -> Task:
+    domain = without_digit_ranges(task.statement.domain, env.knl.sizes)
+    if domain == task.statement.domain:
+        return task
+    return replace(task, statement=replace(task.statement, domain=domain))
 
 
 def _for_the_whole_tile(

@@ -202,6 +202,8 @@ class TensorMap:
     box: tuple[int, ...]
     swizzle: int
     """The bytes in a swizzled row of the box, or 0."""
+    gaps: tuple[Expr, ...]
+    """They must be zero, for several axes of the array to act as one."""
 
 
 @dataclass(frozen=True, eq=False)

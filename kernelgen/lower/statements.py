@@ -43,7 +43,7 @@ def _interior(statement: Statement) -> tuple[Constraints, Expr]:
     value = statement.value
     if statement.serves:
         source, inside = as_copy(value)
-        return inside, source
+        return ((), value) if any(_recurs(test, statement) for test in inside) else (inside, source)
     if is_op(value, "where"):
         tests, others = split_convex(value.args[:1])
         # Only a bound on one subscript is an edge; a mask like `j <= i` cuts through the middle.
@@ -54,6 +54,13 @@ def _interior(statement: Statement) -> tuple[Constraints, Expr]:
         if not others and all(bounded) and not any(-test in tests for test in tests):
             return tests, value.args[1]
     return (), value
+
+
+def _recurs(test: Affine, fill: Statement) -> bool:
+    """Whether it is of a joined loop's digit, and so fails here and there in each tile."""
+    digits = (affine(atom.args[0]).names for atom in test.terms if is_op(atom, "remainder"))
+    owners, loops = fill.target.key_names, set(fill.inames)
+    return any(names & loops - owners and (names & owners or not owners) for names in digits)
 
 
 def edge_tests(statement: Statement) -> Constraints:

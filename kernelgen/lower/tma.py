@@ -160,6 +160,7 @@ def _open_channel(env: Environment, ring: Ring, fill: Statement) -> Channel:
             tuple(map(index, box.strides)),
             box.sides,
             tile.swizzle.width * size if tile.swizzle else 0,
+            tuple(map(index, box.gaps)),
         ),
     )
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NoReturn
 
+from kernelgen.analysis.joins import joined_axes
 from kernelgen.analysis.products import as_copy
 from kernelgen.analysis.ranges import in_terms_of, project
 from kernelgen.check.placement import Placement
@@ -31,6 +32,8 @@ class Box:
     sides: tuple[int, ...]
     extents: tuple[Affine, ...]
     strides: tuple[Affine, ...]
+    gaps: tuple[Affine, ...]
+    """Where these are zero, the axes that a joined loop runs through act as one."""
     panels: int
     """How many such boxes lie side by side in a stage."""
     outer: frozenset[str]
@@ -64,9 +67,10 @@ def box_of(knl: Kernel, ring: Ring, fill: Statement, size: int) -> Box:
         refuse("its steps or zeros are read from data.")
     if any(loop.flag for loop in fill.loops):
         refuse("it is inside a `while` loop.")
-    axes, pending = array.axis_order[::-1], list(tile.axis_order[1:])
+    axes = joined_axes(array, tuple(map(affine, source.index)), outer)[::-1]
+    pending, subscripts = list(tile.axis_order[1:]), [axis.subscript for axis in axes]
     corner, sides = [], []
-    for subscript in (affine(source.index[axis]) for axis in axes):
+    for subscript in subscripts:
         side = 1
         if not subscript.names <= outer and pending:
             subscript -= affine(fill.target.index[along := pending.pop()])
@@ -85,21 +89,21 @@ def box_of(knl: Kernel, ring: Ring, fill: Statement, size: int) -> Box:
             refuse(f"it is {side} elements long, and the limit is {longest}.")
     if sides[0] * size % COPY_BYTES or corner[0] * size % COPY_BYTES != Affine():
         refuse(f"its rows must start and end on multiples of 16 bytes, but start at {corner[0]}.")
-    limits = {axis: [array.shape[axis]] for axis in axes}
+    limits = [[axis.extent] for axis in axes]
     for constraint in inside:
-        gaps = {axis: constraint + affine(source.index[axis]) + 1 for axis in axes}
-        if edges := [axis for axis in axes if gaps[axis].names <= knl.sizes]:
-            limits[edges[0]].append(gaps[edges[0]])
-        elif constraint not in map(affine, source.index):
+        ends = [constraint + subscript + 1 for subscript in subscripts]
+        if edges := [at for at, end in enumerate(ends) if end.names <= knl.sizes]:
+            limits[edges[0]].append(ends[edges[0]])
+        elif constraint not in subscripts:
             refuse(f"its zeros must lie beyond an edge of '{array.label}'.")
-    extents = [least(limits[axis]) for axis in axes]
-    strides = [array.element_strides[axis] for axis in axes]
+    extents, strides = list(map(least, limits)), [axis.stride for axis in axes]
     return Box(
         size // parts,
         (corner[0] * parts, *corner[1:]),
         (sides[0] * parts, *sides[1:]),
         (extents[0] * parts, *extents[1:]),
         (strides[0], *(stride * parts for stride in strides[1:])),
+        tuple(gap for axis in axes for gap in axis.gaps),
         panels,
         outer,
         project(fill.domain, in_terms_of(outer, data=True)),

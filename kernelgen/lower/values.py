@@ -6,6 +6,7 @@ import numpy as np
 
 from kernelgen.analysis.accesses import subscript_form
 from kernelgen.analysis.intervals import contains, magnitude
+from kernelgen.analysis.joins import dense_offset
 from kernelgen.analysis.ranges import Interval, box, interval, simplified
 from kernelgen.errors import REQUIREMENT_FAILED, DTypeError
 from kernelgen.ir.affine import Affine, affine, condition_of
@@ -129,14 +130,26 @@ class Values:
 
     def offset(self, access: Access) -> Affine:
         """The distance of the element from the start of its array."""
+        if dense := self._dense_offset(access):
+            return dense
         strides = self.knl.named[access.array].element_strides
         terms = (
             subscript_form(s) * stride for s, stride in zip(access.index, strides, strict=True)
         )
         return simplified(sum(terms, Affine()), self.ranges)
 
+    def _dense_offset(self, access: Access) -> Affine | None:
+        if self.buffers[access.array].space != "global":
+            return None
+        offset = dense_offset(
+            self.knl.named[access.array], tuple(map(subscript_form, access.index))
+        )
+        return offset and simplified(offset, self.ranges)
+
     def address(self, access: Access) -> Access:
         array, space = self.knl.named[access.array], self.buffers[access.array].space
+        if all(s.is_index for s in access.index) and (dense := self._dense_offset(access)):
+            return Access(access.array, (self.index(dense),))
         subscripts = [
             self.index(affine(s)) if s.is_index else self.converted(self.value(s), INDEX)
             for s in access.index
@@ -267,7 +280,7 @@ class Values:
             return _typed_literal(expr, self.typer(expr))
         if _is_small_index(expr):
             return self.index(affine(expr))
-        if expr.is_test and all(map(_is_small_index, _compared(expr))):
+        if expr.is_test and all(map(self._fits_an_index, _compared(expr))):
             return self._test(expr)
         dtype = self.typer(expr)
         if isinstance(expr, Access):
@@ -304,6 +317,15 @@ class Values:
         if dtype == "int":
             return self._integer_operation(expr, may_wrap)
         return self._operation(expr, dtype)
+
+    def _fits_an_index(self, expr: Expr) -> bool:
+        """The length of a joined loop does, though it is a product: loops are counted up to it."""
+        if _is_small_index(expr) or not expr.is_index:
+            return expr.is_index
+        counted = {atom for constraint in self.context.constraints for atom in constraint.terms}
+        form = affine(expr)
+        lengths = form.part(lambda atom: atom in counted and atom.names <= self.knl.sizes)
+        return _is_small_index((form - lengths).expr)
 
     def _printed(self, part: Expr) -> tuple[Expr, ...]:
         if isinstance(part, Words):

@@ -252,7 +252,7 @@ NORMALISERS: tuple[Callable[[Draft, Judge], Draft], ...] = (
     bound_ragged_products,
     separate_products,
     block_triangles,
-    reshape_products,
-    fuse_sums,
 )
 """In order. Each returns the draft as it is where it has nothing to gain."""
+LAST_NORMALISERS = (reshape_products, fuse_sums)
+"""These follow the choice of which loops of a product to join."""

@@ -1,11 +1,12 @@
 """Giving each large product a nest of its own, with its sum innermost, as the recipes expect."""
 
 from functools import partial
-from itertools import permutations
+from itertools import chain, permutations
 from typing import NamedTuple
 
 from kernelgen.ir.nest import NestLoop, positions
 from kernelgen.lower.long_sums import as_addition
+from kernelgen.lower.machine import Machine
 from kernelgen.schedule.draft import Draft, Recipe, any_of
 from kernelgen.schedule.judge import Judge
 from kernelgen.schedule.survey import Freedom, Survey
@@ -27,7 +28,7 @@ def isolate_products(draft: Draft, judge: Judge) -> Draft:
     """A product may share its outer loops with other work, or add to its results in any order."""
     survey, options, end = judge.survey(draft), list[list[Recipe]](), -1
     for position in range(len(survey.knl.statements)):
-        if (nest := _nest_of(survey, position)) and nest.loops[0].first <= end:
+        if (nest := _nest_of(survey, position, judge.machine)) and nest.loops[0].first <= end:
             # Its loops are about to change, so it waits for another look.
             done = judge.best(draft, options)
             if done.knl != draft.knl:
@@ -45,7 +46,7 @@ def _is_isolated(survey: Survey, nest: _ProductNest, position: int) -> bool:
     return is_alone and list(inames[-len(nest.order) :]) == nest.order
 
 
-def _nest_of(survey: Survey, position: int) -> _ProductNest | None:
+def _nest_of(survey: Survey, position: int, machine: Machine) -> _ProductNest | None:
     knl, path = survey.knl, survey.nest.paths[position]
     statement = as_addition(knl.statements[position])
     if not statement.update or statement.atomic or any(node.loop.flag for node in path):
@@ -67,7 +68,9 @@ def _nest_of(survey: Survey, position: int) -> _ProductNest | None:
     ]
     if not pairs:
         return None
-    first = min(map(statement.inames.index, (*pairs[-1], *terms)))
+    # A GPU's tiles may span all loops that share an operand, like that over a batch of images.
+    sides = chain(*pairs) if machine.has_threads else pairs[-1]
+    first = min(map(statement.inames.index, (*sides, *terms)))
     if survey.instances(position, first) < _FEWEST_TERMS:
         return None
     loops = list(path[first : statement.inames.index(results[-1]) + 1])

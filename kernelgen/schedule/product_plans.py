@@ -9,10 +9,11 @@ from typing import NamedTuple
 from kernelgen.analysis.accesses import Site
 from kernelgen.analysis.types import infer_dtypes
 from kernelgen.ir.dtypes import is_narrow, itemsize
-from kernelgen.ir.expr import Access, Rule, walk
+from kernelgen.ir.expr import Access, Expr, Rule, is_op, walk
 from kernelgen.ir.reducers import is_ordered
 from kernelgen.lower.machine import Machine
 from kernelgen.schedule.draft import Draft, Part
+from kernelgen.schedule.joining import joinings
 from kernelgen.schedule.judge import Judge
 from kernelgen.schedule.products import (
     VECTOR_BYTES,
@@ -36,13 +37,14 @@ from kernelgen.schedule.tilings import (
     tiled_cycles,
     untiled_cycles,
 )
-from kernelgen.schedule.window_recipes import Windows, windows_for
+from kernelgen.schedule.window_recipes import Windows, by_position, windows_for
 from kernelgen.transforms.hoisting import hoist_reduction
 from kernelgen.transforms.layout import add_padding
 from kernelgen.transforms.rules import expand_subst, extract_subst
 
 _PIECES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)
 _SECTOR_BYTES = 32
+_GAIN_TO_JOIN = 0.95
 _MOST_NESTED_SUMS = 64
 _MOST_SCRATCH_BYTES = 1 << 30
 
@@ -121,10 +123,15 @@ def _loops_of(operand: Operand) -> frozenset[str]:
     return frozenset().union(*(site.access.names for site in operand.sites))
 
 
+def _has_digits(expr: Expr) -> bool:
+    return any(is_op(node, "remainder") for node in walk(expr))
+
+
 def _may_pack(product: Product, operand: Operand) -> bool:
-    """A copy of a window would be as ragged as the array."""
+    """A copy of a window would be as ragged as the array, unless its loops have been joined."""
     forms = (form for site in operand.sites for form in site.index)
-    is_whole = operand.factor is not None and all(len(form.terms) <= 1 for form in forms)
+    sums = (form for form in forms if len(form.terms) > 1 and not _has_digits(form.expr))
+    is_whole = operand.factor is not None and not any(sums)
     is_fresh = product.is_steady(operand) and not product.region.repeated
     typed = infer_dtypes(product.survey.knl)
     has_dtypes = all(site.access.array in typed for site in operand.sites)
@@ -253,6 +260,23 @@ def _separate(region: Region, products: Sequence[Product], draft: Draft) -> None
         draft.call(hoist_reduction, inames, band, draft.suffix("_ahead"))
 
 
+def join_products(draft: Draft, judge: Judge) -> Draft:
+    """Where a product has several loops along a side, and tiles would suit them better as one."""
+    regions = judge.survey(draft).regions() if judge.machine.has_threads else ()
+    for product in list(filter(None, map(product_in, regions))):
+        if not (recipes := list(joinings(product))):
+            continue
+        cycles = {None: _GAIN_TO_JOIN * plans_for(product, judge.machine, reshapes=True)[0].cycles}
+        for recipe in recipes:
+            recipe(joined := draft.copy())
+            found = map(product_in, judge.survey(joined).regions())
+            for same in (each for each in found if each and each.position == product.position):
+                cycles[recipe] = plans_for(same, judge.machine, reshapes=True)[0].cycles
+        if best := min(cycles, key=cycles.__getitem__):
+            draft = judge.best(draft, [[best]])
+    return draft
+
+
 def reshape_products(draft: Draft, judge: Judge) -> Draft:
     """Make each product one that its best tiles suit."""
     if not judge.machine.has_threads:
@@ -268,7 +292,7 @@ def reshape_products(draft: Draft, judge: Judge) -> Draft:
 def _reshape(product: Product, plans: Sequence[Plan], draft: Draft) -> None:
     plan, band, shared = plans[0], product.region.band, _split_loop(product)
     for operand, is_packed in zip(product.operands, plan.packs, strict=True):
-        _name_factor(draft, product, operand)
+        _name_factor(draft, product, operand, slides=plan.windows is not None)
         if is_packed:
             _pack(draft, product, operand)
     if not plan.tiling or all(other.pieces == 1 for other in plans):
@@ -281,18 +305,22 @@ def _reshape(product: Product, plans: Sequence[Plan], draft: Draft) -> None:
         piece = parts.pop("piece")
         inside = [*(iname for iname in product.reduced if iname != shared), *parts.values()]
         draft.order([piece, *inside])
+        # The partial sums are stored in the order of these loops.
+        draft.order([product.left.along, product.right.along])
         draft.call(hoist_reduction, ",".join(inside), ",".join(band), draft.suffix("_part"))
         if product.ragged_result:
             stored = next(t for t in draft.knl.temporaries if t.name not in before and t.shape)
             draft.call(add_padding, stored.name, -2, VECTOR_BYTES)
 
 
-def _name_factor(draft: Draft, product: Product, operand: Operand) -> None:
+def _name_factor(draft: Draft, product: Product, operand: Operand, slides: bool) -> None:
     """Make a rule of a factor that is computed, so that its tile holds the results."""
     if operand.factor is None:
         return
     is_converted = product.dtype_of(operand) != product.survey.dtypes.get(operand.array)
     is_named = isinstance(without_casts(product.factor_in(draft, operand)), Access | Rule)
+    # The tile of a rule has an axis for each loop, whatever the digits that it reads at.
+    is_named &= not _has_digits(operand.factor)
     if is_named and not (is_converted and without_casts(operand.factor) is not operand.factor):
         return
     draft.comment("This factor is computed once for each tile.")
@@ -300,9 +328,12 @@ def _name_factor(draft: Draft, product: Product, operand: Operand) -> None:
     if any(isinstance(node, Rule) for node in walk(product.factor_in(draft, operand))):
         draft.call(expand_subst, within=within)
     factor = product.factor_in(draft, operand)
-    text = str(factor if is_converted else without_casts(factor))
-    inames = ",".join(iname for iname in draft.knl.inames if iname in factor.names)
-    draft.call(extract_subst, draft.name(f"{operand.array}_factor"), text, inames, within)
+    factor = factor if is_converted else without_casts(factor)
+    if slides:
+        factor = by_position(draft, factor, operand.sites[0].index)
+    places = sorted(factor.names - draft.knl.sizes - {*draft.knl.inames})
+    names = ",".join([*filter(factor.names.__contains__, draft.knl.inames), *places])
+    draft.call(extract_subst, draft.name(f"{operand.array}_factor"), str(factor), names, within)
 
 
 def _pack(draft: Draft, product: Product, operand: Operand) -> None:

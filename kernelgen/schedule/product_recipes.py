@@ -77,6 +77,7 @@ def _tile(
         name, within = draft.name(f"{product.ragged_result}_tile"), f"iname:{blocks[-1]}"
         options = {"temporary_name": name, "temporary_address_space": "local", "within": within}
         draft.call(buffer_array, product.ragged_result, ",".join(inside), **options)
+        lay_fastest(draft, name, list(loops[1].values())[-1])
         draft.call(pad_array, name, 8)
     if tiling.decodes:
         tiles = decode_on_tensor_cores(draft, product, tiling, loops, depth)

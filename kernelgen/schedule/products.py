@@ -6,6 +6,7 @@ from math import gcd, prod
 from typing import Any
 
 from kernelgen.analysis.accesses import Site
+from kernelgen.analysis.joins import Axis, joined_axes
 from kernelgen.analysis.products import as_copy
 from kernelgen.analysis.ranges import implies
 from kernelgen.analysis.types import Typer
@@ -121,7 +122,10 @@ class Product:
     def is_box(self, operand: Operand) -> bool:
         """Whether a tile of it is a box of one array, which a copy engine can fetch."""
         site, inames = operand.sites[0], (operand.along, self.depth)
-        moving = [form for form in site.index if not form.names.isdisjoint(inames)]
+        axes = self._axes(site)
+        if any(evaluate(gap, self.survey.sizes) for axis in axes for gap in axis.gaps):
+            return False
+        moving = [axis.subscript for axis in axes if not axis.subscript.names.isdisjoint(inames)]
         is_plain = all(isinstance(atom, Var) for form in moving for atom in form.terms)
         is_dense = all(sum(form.factor(iname) for iname in inames) == 1 for form in moving)
         has_rows = 1 in (self.survey.stride(site, iname) for iname in inames)
@@ -130,17 +134,20 @@ class Product:
     def is_aligned(self, operand: Operand) -> bool:
         """Whether the rows of its tiles are whole vectors, at the typical sizes."""
         array = self.survey.knl.named[operand.array]
-        step = self._row_step(array.name)
-        dtype, along = self.dtype_of(operand), operand.sites[0].index[array.axis_order[-1]]
+        step = self._row_step(operand.sites[0])
+        dtype, along = self.dtype_of(operand), self._axes(operand.sites[0])[-1].subscript
         starts = (along.const, *along.terms.values())
         is_shifted = sum(start * itemsize(dtype) % VECTOR_BYTES > 0 for start in starts) > 1
         is_stored = self.is_box(operand) and dtype == self.survey.dtypes.get(array.name, dtype)
         is_stored &= self.follows_side(operand) == self.tile_follows_side(operand)
         return is_stored and not is_shifted and step * itemsize(dtype) % VECTOR_BYTES == 0
 
-    def _row_step(self, array: str) -> int:
+    def _axes(self, site: Site) -> list[Axis]:
+        return joined_axes(self.survey.knl.named[site.access.array], site.index)
+
+    def _row_step(self, site: Site) -> int:
         """All rows start at multiples of this many elements."""
-        strides = self.survey.knl.named[array].element_strides
+        strides = (axis.stride for axis in self._axes(site))
         return gcd(*(n for stride in strides if (n := evaluate(stride, self.survey.sizes)) != 1))
 
     @cached
@@ -152,15 +159,15 @@ class Product:
         array, survey = stores[0].access.array, self.survey
         if sum(site.access.array == array for site in self.region.sites) > 1 or stores[0].reads:
             return None
-        is_ragged = (
-            self._row_step(array) * itemsize(survey.dtypes.get(array, "float32")) % VECTOR_BYTES
-        )
+        size, along = itemsize(survey.dtypes.get(array, "float32")), self._axes(stores[0])[-1]
+        is_ragged = self._row_step(stores[0]) * size % VECTOR_BYTES
+        is_ragged = is_ragged or not along.subscript.factor(self.right.along)
         return array if is_ragged and isinstance(survey.knl.named[array], ArrayArgument) else None
 
     def follows_side(self, operand: Operand) -> bool:
         """Whether its memory runs along its side of the tile, rather than along the sum."""
         site, stride = operand.sites[0], self.survey.stride
-        fastest = site.index[self.survey.knl.named[operand.array].axis_order[-1]]
+        fastest = self._axes(site)[-1].subscript
         if not fastest.names.isdisjoint((operand.along, self.depth)):
             return operand.along in fastest.names
         return stride(site, operand.along) < stride(site, self.depth)
@@ -303,7 +310,9 @@ def fill_of(draft: Draft, tile: str) -> Statement:
 
 
 def use_of(draft: Draft, tile: str) -> Access:
-    nodes = walk(*(s.value for s in draft.knl.statements if tile in s.reads))
+    """By a statement that neither fills it nor copies it back."""
+    users = (s for s in draft.knl.statements if not (s.serves and s.serves.array == tile))
+    nodes = walk(*(part for s in users if s.touches(tile) for part in (s.value, s.target)))
     return next(node for node in nodes if isinstance(node, Access) and node.array == tile)
 
 

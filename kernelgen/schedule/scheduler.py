@@ -32,7 +32,8 @@ from kernelgen.schedule.cpu_recipes import cpu_recipes
 from kernelgen.schedule.draft import Draft, Recipe
 from kernelgen.schedule.gpu_recipes import gpu_recipes
 from kernelgen.schedule.judge import Judge
-from kernelgen.schedule.normalise import NORMALISERS
+from kernelgen.schedule.normalise import LAST_NORMALISERS, NORMALISERS
+from kernelgen.schedule.product_plans import join_products
 from kernelgen.schedule.replication import compute_once
 
 Scheduler = Callable[[Kernel, Any, Mapping[str, int]], Kernel]
@@ -92,9 +93,19 @@ def drafted(
         return replace(fused, refusals=tuple(judge.refusals))
     for normalise in NORMALISERS:
         draft = normalise(draft, judge)
+    refused, joined = len(judge.refusals), join_products(draft, judge)
+    done = _finished(joined, judge)
+    if joined is not draft and len(judge.refusals) > refused:
+        # Less can be proved of joined loops, and they suit no other recipe than tiles.
+        done = _finished(draft, judge)
+    return replace(done, refusals=tuple(judge.refusals))
+
+
+def _finished(draft: Draft, judge: Judge) -> Draft:
+    for normalise in LAST_NORMALISERS:
+        draft = normalise(draft, judge)
     survey = judge.survey(draft)
-    draft = compute_once(_with_recipes(draft, judge), judge, survey)
-    return replace(draft, refusals=tuple(judge.refusals))
+    return compute_once(_with_recipes(draft, judge), judge, survey)
 
 
 def _with_recipes(start: Draft, judge: Judge) -> Draft:

@@ -14,11 +14,11 @@ from kernelgen.check.candidates import Candidates
 from kernelgen.check.dependences import check_order
 from kernelgen.check.placement import Placement
 from kernelgen.errors import ScheduleError, TransformError
-from kernelgen.ir.affine import Affine, Constraints, substitution, variable
+from kernelgen.ir.affine import Affine, Constraints, affine, substitution, variable
 from kernelgen.ir.cached import cached
 from kernelgen.ir.dtypes import itemsize
 from kernelgen.ir.evaluate import evaluate
-from kernelgen.ir.expr import Access, Var, walk
+from kernelgen.ir.expr import Access, Var, is_op, walk
 from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.nest import Nest, NestLoop, positions
 from kernelgen.ir.primitives.effects import is_print
@@ -192,16 +192,18 @@ class Survey:
         return self._stride(site.access, iname) if iname in site.access.names else 0
 
     def _stride_of(self, access: Access, iname: str) -> float:
-        distance = 0
+        # A quotient moves only now and then, and the last digit of a joined loop jumps back.
+        wraps = (e for e in walk(*access.index) if is_op(e, "remainder"))
+        distance, steps = 0, 1 if any(affine(e.args[0]).factor(iname) for e in wraps) else 64
         strides = self.knl.named[access.array].element_strides
         for subscript, stride in zip(access.index, strides, strict=True):
             if iname in subscript.names:
                 if not subscript.is_index:
                     return inf
                 origin = {name: self.sizes.get(name, 0) for name in subscript.names}
-                step = evaluate(subscript, origin | {iname: 64}) - evaluate(subscript, origin)
+                step = evaluate(subscript, origin | {iname: steps}) - evaluate(subscript, origin)
                 distance += step * evaluate(stride, self.sizes)
-        return abs(distance) / 64
+        return abs(distance) / steps
 
     @cached
     def scans(self) -> list[str]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from math import inf
 
+from kernelgen.analysis.joins import without_digit_ranges
 from kernelgen.analysis.products import as_integer, factors_of
 from kernelgen.analysis.ranges import box, implies, in_terms_of, interval, project, pruned
 from kernelgen.check.equivalence.assignments import check_equivalence
@@ -102,7 +103,8 @@ def _widen_update(knl: Kernel, position: int, reads: list[Access]) -> Kernel:
     update = knl.statements[position]
     others = [s for s in knl.writers_of(update.target.array) if s is not update]
     outer = knl.sizes.union(*(read.key_names for read in reads))
-    edges = [c for c in update.domain if len(c.terms) > 1 and not c.names <= outer]
+    domain = without_digit_ranges(update.domain, knl.sizes)
+    edges = [c for c in domain if len(c.terms) > 1 and not c.names <= outer]
     if not edges or len(others) != 1 or not identity_update((start := others[0]).value):
         return knl
     if update.conditions != start.conditions:
@@ -132,8 +134,7 @@ def _drop_edges(
     knl: Kernel, old: Statement, edges: list[Affine], outer: frozenset[str]
 ) -> Statement:
     """The statement for all of each tile that it has a part in."""
-    kept = tuple(c for c in old.domain if c not in edges)
-    tiles = pruned(
-        project(old.domain, in_terms_of(outer, data=True)), knl.facts_for(*old.domain) + kept
-    )
+    domain = without_digit_ranges(old.domain, knl.sizes)
+    kept = tuple(c for c in domain if c not in edges)
+    tiles = pruned(project(domain, in_terms_of(outer, data=True)), knl.facts_for(*domain) + kept)
     return replace(old, domain=kept + tiles)

@@ -7,7 +7,8 @@ from math import inf
 
 from kernelgen.analysis.accesses import sites_of
 from kernelgen.analysis.arguments import require_kernel
-from kernelgen.analysis.ranges import Span, box, range_of_loop
+from kernelgen.analysis.polyhedra import opaque_atoms
+from kernelgen.analysis.ranges import Span, box, pruned, range_of_loop
 from kernelgen.errors import TransformError
 from kernelgen.ir.affine import Affine, constant, divide, equal, variable, within as between
 from kernelgen.ir.expr import Access, Var, access_rewriter
@@ -192,10 +193,20 @@ def join_inames(
         count *= length
         rest, digit = (rest, rest) if iname == joined[0] else divide(rest, length)
         values[iname] = start + digit
-        constraints += between(digit, 0, length) if length.terms else ()
+        constraints += (*between(digit, 0, length), length - 1) if length.terms else ()
     constraints.append(count - 1 - variable(name))
     knl = reindex_loops(knl, values, [name], tuple(constraints), matching(knl, within))
-    return knl.with_tags({name: checked_tag(tag)})
+    lean = (_without_needless_digits(s, name) if name in s.inames else s for s in knl.statements)
+    return knl.with_statements(lean).with_tags({name: checked_tag(tag)})
+
+
+def _without_needless_digits(statement: Statement, iname: str) -> Statement:
+    """The ranges of digits of fixed length mostly follow from the loop's own, and slow isl."""
+    digits = [c for c in statement.domain if iname in c.names and not c.factor(iname)]
+    if any(opaque_atoms(digits)):
+        return statement
+    rest = tuple(c for c in statement.domain if c not in digits)
+    return replace(statement, domain=rest + pruned(digits, rest))
 
 
 def prioritize_loops(knl: Kernel, loop_priority: Names, within: Within = None) -> Kernel:

@@ -9,7 +9,20 @@ from kernelgen.errors import TransformError, reading
 from kernelgen.frontend.expressions import Scope, convert
 from kernelgen.frontend.text import parse_expression
 from kernelgen.ir.affine import affine, rule_body, substitution, tidy, variable, without_rules
-from kernelgen.ir.expr import Access, Const, Expr, Op, Rule, Var, map_operands, nodes_of
+from kernelgen.ir.expr import (
+    Access,
+    Const,
+    Expr,
+    Op,
+    Rule,
+    Var,
+    conjuncts,
+    is_op,
+    map_operands,
+    nodes_of,
+    replacer,
+    rewriter,
+)
 from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.statement import Statement, coordinates_in, expressions_of, rewrite_statements
 from kernelgen.ir.unfold import identity_update, unfold_reductions
@@ -81,7 +94,7 @@ def _extract_from(knl: Kernel, statement: Statement, rule: Rule, template: str) 
         body = _unify(knl, pattern, node, rule.params, bound)
         if body is not None and len(bound) == len(rule.params):
             use = Rule(rule.name, rule.params, tuple(tidy(bound[p]) for p in rule.params), body)
-            if without_rules(rule_body(use)) is without_rules(node):
+            if _with_tidy_tests(rule_body(use)) is _with_tidy_tests(node):
                 return use
         return map_operands(extract, node)
 
@@ -89,12 +102,17 @@ def _extract_from(knl: Kernel, statement: Statement, rule: Rule, template: str) 
     return replace(statement, target=target, value=extract(statement.value))
 
 
+def _with_tidy_tests(expr: Expr) -> Expr:
+    tidied = rewriter(lambda e: e.rebuild(tuple(map(tidy, e.children))) if e.is_test else e)
+    return tidied(without_rules(expr))
+
+
 def _unify(
     knl: Kernel, pattern: Expr, node: Expr, params: tuple[str, ...], bound: dict[str, Expr]
 ) -> Expr | None:
     """The pattern with the node's own variables, if it may fit. `bound` gets the arguments."""
     if isinstance(pattern, Var) and pattern.name in params:
-        return pattern if bound.setdefault(pattern.name, node) is node else None
+        return pattern if bound.setdefault(pattern.name, tidy(node)) is tidy(node) else None
     if isinstance(node, Op) and node.name in ("stored", "exact_integer"):
         # What the printed kernel leaves out, a template leaves out too.
         inner = _unify(knl, pattern, node.args[0], params, bound)
@@ -107,6 +125,17 @@ def _unify(
                 return pattern
         if not gap.terms and not gap.const:
             return pattern
+    if (
+        is_op(pattern, "and")
+        and node.is_test
+        and len(own := conjuncts(node)) == len(conjuncts(pattern))
+    ):
+        # The printed kernel does not show how they nest.
+        tests = [
+            _unify(knl, *pair, params, bound) for pair in zip(conjuncts(pattern), own, strict=True)
+        ]
+        found = {old: new for old, new in zip(own, tests, strict=True) if new}
+        return replacer(found)(node) if all(tests) else None
     if isinstance(pattern, Access) and isinstance(node, Access):
         fits = pattern.array in (node.array, knl.named[node.array].label)
         operands, rest = node.index, node.key

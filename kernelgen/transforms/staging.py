@@ -6,6 +6,7 @@ from itertools import count
 
 from kernelgen.analysis.accesses import data_bounds, occurrences
 from kernelgen.analysis.footprints import Digit, digits_of
+from kernelgen.analysis.joins import without_digit_ranges
 from kernelgen.analysis.polyhedra import cases, definition, opaque_atoms, shadow
 from kernelgen.analysis.ranges import hull, in_terms_of, project, pruned
 from kernelgen.errors import TransformError
@@ -21,7 +22,7 @@ from kernelgen.ir.affine import (
     without_rules,
 )
 from kernelgen.ir.collector import collector_paused
-from kernelgen.ir.expr import Access, Expr, Var, map_operands
+from kernelgen.ir.expr import Access, Expr, Var, is_division, map_operands, walk
 from kernelgen.ir.kernel import Kernel, Namer
 from kernelgen.ir.nest import time_loops
 from kernelgen.ir.statement import AFTER_ALL, BEFORE_ALL, Coordinate, Loop, Statement, Time
@@ -90,6 +91,7 @@ class _Pattern:
     def __init__(self, knl: Kernel, use: Use, staging: Staging) -> None:
         self.use, self.statement = use, knl.statements[use.position]
         self.sweep = frozenset(staging.sweep).intersection(self.statement.inames)
+        self.domain = without_digit_ranges(self.statement.domain, knl.sizes)
         self.args: list[Affine] = []
         self.labels: list[int] = []
         self.body = self._abstract_subscripts(use.node)
@@ -111,7 +113,7 @@ class _Pattern:
     def _placeholder(self, expr: Expr, label: int, top: bool = True) -> Expr:
         # A subscript that wraps round or is clamped is staged by what goes into it.
         atoms = affine(expr).terms if expr.is_index else ()
-        bent = (a for a in atoms if not isinstance(a, Var) and len(definition(a) or ()) != 1)
+        bent = (a for a in atoms if not isinstance(a, Var) and self._is_bent(a))
         plain = expr.is_index and not any(
             a.names & self.sweep for a in (*bent, *opaque_atoms([affine(expr)]))
         )
@@ -124,6 +126,15 @@ class _Pattern:
             return expr
         children = (self._placeholder(child, label, False) for child in expr.children)
         return expr.rebuild(tuple(children))
+
+    def _is_bent(self, atom: Expr) -> bool:
+        """Whether it is more than a plain division: the digits of a joined loop are."""
+        if len(definition(atom) or ()) != 1:
+            return True
+        digits = [
+            e for e in walk(*self.use.node.children) if is_division(e) and e.names == atom.names
+        ]
+        return len({e.name for e in digits}) > 1 and not atom.names <= self.sweep
 
     def _outer_loops(self, knl: Kernel, staging: Staging) -> tuple[Loop, ...]:
         """The loops that the temporary is filled in."""
@@ -154,10 +165,8 @@ class _Stage:
         self.known = knl.sizes.union(loop.iname for loop in self.outer)
         self.name = new_name(knl, staging.name, staging.default_name)
         self.key = tuple(Var(loop.iname) for loop in self.outer)
-        self.domains = [
-            [p.statement.domain + piece for piece in cases(p.use.conditions)] for p in group
-        ]
-        self.constraints = tuple(c for pattern in group for c in pattern.statement.domain)
+        self.domains = [[p.domain + piece for piece in cases(p.use.conditions)] for p in group]
+        self.constraints = tuple(c for pattern in group for c in pattern.domain)
         self.axes: dict[str, Digit] = {}
         self.body = substitution(dict(self._arguments()))(group[0].body)
         self.element = Access(self.name, tuple(map(Var, self.axes)), self.key)
@@ -291,7 +300,7 @@ class _Stage:
         """Whether the stores copy only cells that are sure to be written, and nothing is read."""
         return all(
             p.use.writes and not (p.statement.update or p.statement.conditions) for p in self.group
-        ) and not any(opaque_atoms(self.constraints))
+        ) and all(a.is_index and a.names <= self.knl.sizes for a in opaque_atoms(self.constraints))
 
     def _redirect_uses(self, position: int) -> Statement:
         """The statement, using the temporary."""

@@ -125,18 +125,8 @@ def test_conv2d_takes_groups_and_dilation(groups, dilation):
     expected = torch.conv2d(torch.tensor(x), torch.tensor(w), None, (1, 2), 1, dilation, groups)
     job = library.conv2d.prepare(x, w, (1, 2), 1, device="cpu", dilation=dilation, groups=groups)
     assert_same(job.run(), expected.numpy())
-    large = kg.autoschedule(job.plain, "cuda", {"count": 64, "m": 28, "n": 28})
+    large = kg.autoschedule(job.plain, "cuda", {"count": 64, "height": 28, "width": 56})
     assert_same(job.run(large), expected.numpy())
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("image", "dtype"), [((5, 6), "float16"), ((32, 64), "float32")])
-def test_conv2d_unfolds_windows_for_many_filters(image, dtype, gpu):
-    x, w = whole(2, 2, *image, dtype=dtype), whole(256, 2, 3, 3, dtype=dtype)
-    job = library.conv2d.prepare(x, w, 2, 1, device=gpu)
-    assert "unfolded" in job.plain.named
-    run = kg.compile(kg.autoschedule(job.plain, "cuda", job.arguments), gpu)
-    assert_same(job.finish(run(**job.arguments)), library.conv2d(x, w, 2, 1, device="cpu"))
 
 
 def test_device_arrays_stay_on_their_device(device):

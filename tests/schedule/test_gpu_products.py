@@ -197,3 +197,33 @@ def test_two_products_do_not_add_up_their_tiles_in_one_launch():
     plain = kg.add_dtypes(plain, {"a,b,e": "float16"})
     source = kg.generate_source(kg.autoschedule(plain, "cuda", dict.fromkeys("mnl", 4096)), "cuda")
     assert source.count("__global__") == 2
+
+
+def convolution(window, stride, dtype):
+    u, v = (f"{stride}*{i} + {r} - {window // 2}" for i, r in ("ir", "js"))
+    pixel = f"x[b,c,{u},{v}]"
+    if window > 1:
+        pixel = f"where(0 <= {u} < H and 0 <= {v} < W, {pixel}, 0)"
+    knl = kg.make_kernel(
+        f"{{[b,f,i,j,c,r,s]: 0<=b<N and 0<=f<F and 0<={stride}*i<H and 0<={stride}*j<W "
+        f"and 0<=c<C and 0<=r,s<{window}}}",
+        f"y[b,f,i,j] = sum((c,r,s), w[f,c,r,s]*{pixel})",
+        [kg.GlobalArg("x", shape=("N", "C", "H", "W")), ...],
+    )
+    return kg.add_dtypes(knl, {"x,w": dtype})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("window", "stride", "side", "words"),
+    [(1, 1, 56, '"i,j" tma !packed'), (3, 2, 14, '"b,i,j" "c,r,s" x_packed tma')],
+)
+def test_a_plain_convolution_is_joined_into_a_product(window, stride, side, words, capsys):
+    plain = convolution(window, stride, "float16")
+    sizes = {"N": 32, "C": 256, "F": 256, "H": side, "W": side}
+    knl, script = kg.autoschedule(plain, "cuda", sizes, show=True), capsys.readouterr().out
+    for word in (*words.split(), "!Refused"):
+        assert (word.lstrip("!") in script) != word.startswith("!"), script
+    assert "kg_error" not in kg.generate_source(knl, "cuda")
+    x, w = whole(2, 8, 6, 4, dtype="float16"), whole(5, 8, window, window, dtype="float16")
+    check(knl, kg.compile(plain, "cpu")(x=x, w=w), x=x, w=w)

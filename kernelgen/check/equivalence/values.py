@@ -13,7 +13,7 @@ from itertools import chain, combinations
 from kernelgen.analysis.accesses import data_bounds, primer
 from kernelgen.analysis.polyhedra import feasible
 from kernelgen.analysis.products import as_integer
-from kernelgen.analysis.solving import Solution, is_unique, solve
+from kernelgen.analysis.solving import Solution, is_impossible, is_unique, solve
 from kernelgen.check.equivalence.cells import Cells
 from kernelgen.check.equivalence.context import (
     Context,
@@ -246,7 +246,7 @@ class Prover:
             return all(self._is_zero(operand, context) for operand in got.args)
         if is_op(got, "where") and (guard := self._edges(got, context)):
             inside = context.assuming(guard)
-            is_never = inside.shows([FALSE])
+            is_never = inside.shows([FALSE]) or is_impossible(inside.known.constraints)
             return self._is_zero(got.args[2], context) and (
                 is_never or self._is_zero(got.args[1], inside)
             )

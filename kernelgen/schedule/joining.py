@@ -1,0 +1,91 @@
+"""Joining a product's many short loops into the three long ones that tiles suit.
+
+A convolution so becomes a product of filters by pixels, whose second factor is gathered.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import pairwise
+
+from kernelgen.analysis.accesses import Site
+from kernelgen.ir.affine import affine
+from kernelgen.ir.expr import Expr, is_division, walk
+from kernelgen.ir.reducers import is_ordered
+from kernelgen.schedule.draft import Draft, Part, Recipe
+from kernelgen.schedule.products import Product
+from kernelgen.schedule.survey import Region, power_of_two
+
+_FEWEST_ROUNDS, _MOST_ROUNDS = 8, 64
+
+
+def joinings(product: Product) -> Iterator[Recipe]:
+    """Each joins the sum's loops: with those that results lie along, or with all of each side."""
+    update, survey = product.update, product.survey
+    is_plain = not (product.is_nested or is_ordered(update.update))
+    is_box = all(len(c.names - survey.knl.sizes) <= 1 and not c.reads_data for c in update.domain)
+    if not (is_plain and is_box):
+        return
+    # A temporary's values belong to the iterations of its key, which have to stay plain.
+    keys = frozenset().union(*(site.access.key_names for site in product.region.sites))
+    whole = tuple(tuple(i for i in each.loops if i not in keys) for each in product.operands)
+    adjacent = tuple(_adjacent(product, loops) for loops in whole)
+    has_window = survey.points(product.reduced) > survey.extents[product.depth]
+    for summed in (
+        (product.reduced, ()) if has_window and product.is_reduction else (product.reduced,)
+    ):
+        for sides in dict.fromkeys((adjacent, whole)):
+            if groups := [loops for loops in (*sides, summed) if loops[1:]]:
+                yield partial(_join, groups)
+
+
+def _adjacent(product: Product, loops: tuple[str, ...]) -> tuple[str, ...]:
+    """The last of these loops, as far back as the results lie with no gaps."""
+    survey, stores = product.survey, [site for site in product.region.sites if site.writes]
+    for outer, inner in reversed(list(pairwise(loops))):
+        length = survey.extents[inner]
+        if any(survey.stride(s, outer) != length * survey.stride(s, inner) for s in stores):
+            return loops[loops.index(inner) :]
+    return loops
+
+
+def _join(groups: Sequence[Sequence[str]], draft: Draft) -> None:
+    draft.comment("Joined, these loops are the sides of a matrix product.")
+    for loops in groups:
+        draft.join(loops)
+
+
+def _divisors(region: Region, iname: str) -> list[Expr]:
+    """Those of the digits that subscripts take of this loop."""
+    nodes = walk(*(subscript for site in region.sites for subscript in site.access.index))
+    divisions = {node.args for node in nodes if is_division(node) and iname in node.names}
+    return [divisor for _, divisor in divisions]
+
+
+def gathering_recipes(region: Region) -> Iterator[Recipe]:
+    """For the copy of an operand whose loops have been joined."""
+    if region.below or not region.band[1:] or region.repeated:
+        return
+    *band, fast = sorted(region.band, key=lambda i: -region.survey.stride(_store(region), i))
+    if _store(region).statement.serves and _divisors(region, fast):
+        yield partial(_gather, region, band, fast)
+
+
+def _store(region: Region) -> Site:
+    return next(site for site in region.sites if site.writes)
+
+
+def _gather(region: Region, band: list[str], fast: str, draft: Draft) -> None:
+    """Its divisions serve many elements, and those of a whole window fold to constants."""
+    draft.comment(f"A thread finds its place along {fast} once, for many values of {band[-1]}.")
+    extents, rounds = region.survey.extents, 1
+    for divisor in map(affine, _divisors(region, band[-1])):
+        rounds *= 1 if divisor.terms else divisor.const
+    if rounds > _MOST_ROUNDS or rounds == 1:
+        rounds = _FEWEST_ROUNDS
+    rounds *= draft.choose("unroll", -(-_FEWEST_ROUNDS // rounds), 2)
+    lanes = draft.choose("vector", max(4 // region.itemsize, 1), 1, 4)
+    across = power_of_two(extents[fast] / lanes, 8, 128)
+    own = draft.cut(fast, "block", Part("thread", across, "l.0"), Part("lane", lanes, "vec"))
+    parts = Part("thread", 128 // across, "l.1"), Part("round", rounds, "ilp")
+    slow = draft.cut(band[-1], "block", *parts)
+    draft.blocks([*band[:-1], slow["block"], own["block"]], 0, flat=False)
