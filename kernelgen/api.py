@@ -88,6 +88,7 @@ from kernelgen.transforms.parameters import (
     assume as assume,
     assume_independent as assume_independent,
     fix_parameters as fix_parameters,
+    specialize_sizes as specialize_sizes,
 )
 from kernelgen.transforms.pipeline import pipeline as pipeline
 from kernelgen.transforms.recipes import map_to_grid as map_to_grid, tile as tile

@@ -42,6 +42,8 @@ def show_kernel(knl: Kernel) -> str:
         lines.append(f"  blocks start in bands of {knl.schedule.block_rows}")
     if knl.schedule.resident_blocks:
         lines.append(f"  blocks persist, {knl.schedule.resident_blocks} on each multiprocessor")
+    if special := knl.schedule.special_sizes:
+        lines.append(f"  specialized for {', '.join(f'{name} = {n}' for name, n in special)}")
     declared = (t for t in knl.temporaries if (t.shape or t.space) and t.name in knl.written)
     lines += (f"  {t.space or 'temporary'} {_declaration(knl, t)}" for t in declared)
     values = (e for statement in knl.statements for e in (statement.target, statement.value))

@@ -49,6 +49,8 @@ class Schedule:
     """If positive, a GPU starts this many blocks a multiprocessor, which share all the tiles."""
     cached_updates: tuple[tuple[str, int], ...] = ()
     """Arrays whose atomic additions a block gathers, each with the cells that it keeps for them."""
+    special_sizes: tuple[tuple[str, int], ...] = ()
+    """A call that has all of these sizes runs code that was compiled for them."""
     rewrites: tuple[Rewrite, ...] = ()
     restated: Restatement | None = None
     """If there is one, the statements' times are in it, and they are proved against it."""

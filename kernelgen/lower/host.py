@@ -106,6 +106,7 @@ class Host:
             needs_wide_indices=wide_indices,
             long_sums={name: is_long for name, is_long in lengthy.items() if is_long.names},
             combiners=self.symbols.combiners,
+            special_sizes=tuple(s for s in knl.schedule.special_sizes if s[0] in knl.sizes),
             arch_specific=bool(machine.capability) and any(i.exclusive for i in instructions),
         )
 

@@ -21,7 +21,7 @@ from kernelgen.frontend.assembly import unscheduled
 from kernelgen.ir.affine import Affine, condition_of, constant, variable
 from kernelgen.ir.cached import cached
 from kernelgen.ir.evaluate import evaluate
-from kernelgen.ir.expr import Const, Expr, Op, all_of, array_renamer
+from kernelgen.ir.expr import Const, Expr, Op, all_of, array_renamer, is_division, walk
 from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.unfold import with_rules_expanded
 from kernelgen.ir.variable import Size, Variable
@@ -88,7 +88,12 @@ class HostPlan:
         if self.program.failures or name not in self.knl.written:
             return False
         if name not in self._overwritten:
-            self._overwritten[name] = is_overwritten(self.knl, name, self._sites[name])
+            knl, sites = self.knl, self._sites[name]
+            if not any(site.reads for site in sites) and any(map(_has_divisions, sites)):
+                # Joined loops hide it, but the statements write what the source does.
+                knl = with_rules_expanded(unscheduled(knl))
+                sites = sites_by_array(knl.statements)[name]
+            self._overwritten[name] = is_overwritten(knl, name, sites)
         return self._overwritten[name]
 
     @cached
@@ -193,6 +198,10 @@ def _scratch(program: Program) -> Iterator[Allocation]:
         if buffer.count is not None:
             shape, strides = (buffer.count,), (constant(1),)
             yield Allocation(buffer.name, buffer.dtype, shape, strides, buffer.zeroed)
+
+
+def _has_divisions(site: Site) -> bool:
+    return any(map(is_division, walk(*site.access.index)))
 
 
 def _tma_limits(tensor_map: TensorMap) -> Iterator[Expr]:

@@ -9,7 +9,7 @@ from kernelgen.analysis.intervals import contains, magnitude
 from kernelgen.analysis.joins import dense_offset
 from kernelgen.analysis.ranges import Interval, box, interval, simplified
 from kernelgen.errors import REQUIREMENT_FAILED, DTypeError
-from kernelgen.ir.affine import Affine, affine, condition_of
+from kernelgen.ir.affine import Affine, affine, condition_of, replacement
 from kernelgen.ir.dtypes import (
     INDEX,
     integer_range,
@@ -322,10 +322,10 @@ class Values:
         """The length of a joined loop does, though it is a product: loops are counted up to it."""
         if _is_small_index(expr) or not expr.is_index:
             return expr.is_index
-        counted = {atom for constraint in self.context.constraints for atom in constraint.terms}
-        form = affine(expr)
-        lengths = form.part(lambda atom: atom in counted and atom.names <= self.knl.sizes)
-        return _is_small_index((form - lengths).expr)
+        counted = walk(*(atom for c in self.context.constraints for atom in c.terms))
+        lengths = (e for e in counted if is_op(e, "multiply") and e.names <= self.knl.sizes)
+        as_sizes = replacement({length: Var(min(length.names)) for length in lengths})
+        return _is_small_index(affine(expr).rewritten(as_sizes).expr)
 
     def _printed(self, part: Expr) -> tuple[Expr, ...]:
         if isinstance(part, Words):

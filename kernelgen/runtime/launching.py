@@ -94,8 +94,13 @@ class GpuExecutable(Executable):
 
     def resources(self, sizes: Mapping[str, int]) -> list[Resources]:
         at_first_step = defaultdict(int, sizes)
-        launchers = zip(self.program.launches, self._launchers(Style()), strict=True)
+        launchers = zip(self.program.launches, self._launchers(self._style_for(sizes)), strict=True)
         return [each.resources(_shape(launch.block, at_first_step)) for launch, each in launchers]
+
+    def _style_for(self, sizes: Mapping[str, int], is_flat: bool = False) -> Style:
+        special = self.program.special_sizes
+        is_special = bool(special) and all(sizes[name] == value for name, value in special)
+        return Style(flat_grid=is_flat, specialized=is_special)
 
     def bind(self, sizes: Mapping[str, int]) -> Runner:
         return self._planned(self.program.body, sizes)
@@ -155,7 +160,7 @@ class GpuExecutable(Executable):
             raise DeviceError(
                 f"a grid of {prod(grid):,} blocks is too large. Give each block more work."
             )
-        launcher = self._launchers(Style(flat_grid=is_flat))[launch.number]
+        launcher = self._launchers(self._style_for(sizes, is_flat))[launch.number]
         run = launcher.runner((prod(grid), 1, 1) if is_flat else grid, block, sizes)
         if launch in self.with_while_loops:
             run = partial(self._run_while_loop, run)

@@ -13,7 +13,7 @@ from kernelgen.ir.variable import UserTemporary
 from kernelgen.lower.machine import WARP, Machine
 from kernelgen.schedule.draft import Draft, Part, Recipe
 from kernelgen.schedule.gpu_steps import stays_in_one_block
-from kernelgen.schedule.joining import gathering_recipes
+from kernelgen.schedule.joining import packing_recipes
 from kernelgen.schedule.product_recipes import product_recipes
 from kernelgen.schedule.products import VECTOR_BYTES, product_in
 from kernelgen.schedule.ragged import only_fails
@@ -51,7 +51,7 @@ def gpu_recipes(region: Region, machine: Machine) -> Iterator[Recipe]:
         yield partial(layout.scan_in_tiles, scan)
     if not layout.in_one_block and (product := product_in(region)):
         yield from product_recipes(product, machine)
-    yield from gathering_recipes(region)
+    yield from packing_recipes(region)
     if arrays := layout.small_working_sets():
         yield partial(layout.threads_with_registers, arrays)
     if layout.wants_rows():

@@ -6,16 +6,17 @@ A convolution so becomes a product of filters by pixels, whose second factor is 
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import pairwise
+from math import ceil, prod
 
-from kernelgen.analysis.accesses import Site
 from kernelgen.ir.affine import affine
 from kernelgen.ir.expr import Expr, is_division, walk
 from kernelgen.ir.reducers import is_ordered
+from kernelgen.lower.machine import WARP
 from kernelgen.schedule.draft import Draft, Part, Recipe
 from kernelgen.schedule.products import Product
-from kernelgen.schedule.survey import Region, power_of_two
+from kernelgen.schedule.survey import Region
 
-_FEWEST_ROUNDS, _MOST_ROUNDS = 8, 64
+_ROUNDS, _MOST_ROUNDS, _WIDEST_STEP = 8, 64, 4
 
 
 def joinings(product: Product) -> Iterator[Recipe]:
@@ -61,31 +62,24 @@ def _divisors(region: Region, iname: str) -> list[Expr]:
     return [divisor for _, divisor in divisions]
 
 
-def gathering_recipes(region: Region) -> Iterator[Recipe]:
-    """For the copy of an operand whose loops have been joined."""
-    if region.below or not region.band[1:] or region.repeated:
+def packing_recipes(region: Region) -> Iterator[Recipe]:
+    """For the copy that a product makes of an operand, if it is gathered or its rows are ragged."""
+    store, survey = next((site for site in region.sites if site.writes), None), region.survey
+    if region.below or region.repeated or not (store and store.statement.serves):
         return
-    *band, fast = sorted(region.band, key=lambda i: -region.survey.stride(_store(region), i))
-    if _store(region).statement.serves and _divisors(region, fast):
-        yield partial(_gather, region, band, fast)
+    *band, fast = sorted(region.band, key=lambda iname: -survey.stride(store, iname))
+    is_along = all(survey.stride(site, fast) <= _WIDEST_STEP for site in region.sites)
+    if band and (is_along or _divisors(region, fast)):
+        yield partial(_pack, region, band, fast)
 
 
-def _store(region: Region) -> Site:
-    return next(site for site in region.sites if site.writes)
-
-
-def _gather(region: Region, band: list[str], fast: str, draft: Draft) -> None:
-    """Its divisions serve many elements, and those of a whole window fold to constants."""
+def _pack(region: Region, band: list[str], fast: str, draft: Draft) -> None:
+    """All such copies have blocks of one shape on one axis, so they share a launch."""
     draft.comment(f"A thread finds its place along {fast} once, for many values of {band[-1]}.")
-    extents, rounds = region.survey.extents, 1
-    for divisor in map(affine, _divisors(region, band[-1])):
-        rounds *= 1 if divisor.terms else divisor.const
-    if rounds > _MOST_ROUNDS or rounds == 1:
-        rounds = _FEWEST_ROUNDS
-    rounds *= draft.choose("unroll", -(-_FEWEST_ROUNDS // rounds), 2)
-    lanes = draft.choose("vector", max(4 // region.itemsize, 1), 1, 4)
-    across = power_of_two(extents[fast] / lanes, 8, 128)
-    own = draft.cut(fast, "block", Part("thread", across, "l.0"), Part("lane", lanes, "vec"))
-    parts = Part("thread", 128 // across, "l.1"), Part("round", rounds, "ilp")
-    slow = draft.cut(band[-1], "block", *parts)
-    draft.blocks([*band[:-1], slow["block"], own["block"]], 0, flat=False)
+    # Over a whole window, the digits of the slower loop are constants.
+    window = prod(each.const for each in map(affine, _divisors(region, band[-1])) if not each.terms)
+    rounds = window * ceil(_ROUNDS / window) if window <= _MOST_ROUNDS else _ROUNDS
+    lanes = Part("lane", max(4 // region.itemsize, 1), "vec")
+    along = draft.cut(fast, "block", Part("thread", WARP, "l.0"), lanes)
+    down = draft.cut(band[-1], "block", Part("thread", 4, "l.1"), Part("round", rounds, "ilp"))
+    draft.blocks([*band[:-1], down["block"], along["block"]], 0, flat=True)

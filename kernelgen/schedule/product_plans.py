@@ -1,6 +1,6 @@
 """Reshaping a product for a GPU: what to copy first, and among how many blocks to split it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import product as combinations
 from math import ceil
@@ -40,6 +40,7 @@ from kernelgen.schedule.tilings import (
 from kernelgen.schedule.window_recipes import Windows, by_position, windows_for
 from kernelgen.transforms.hoisting import hoist_reduction
 from kernelgen.transforms.layout import add_padding
+from kernelgen.transforms.parameters import specialize_sizes
 from kernelgen.transforms.rules import expand_subst, extract_subst
 
 _PIECES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)
@@ -123,6 +124,10 @@ def _loops_of(operand: Operand) -> frozenset[str]:
     return frozenset().union(*(site.access.names for site in operand.sites))
 
 
+def _is_gathered(product: Product, operand: Operand) -> bool:
+    return _has_digits(operand.sites[0].access) and not product.is_box(operand)
+
+
 def _has_digits(expr: Expr) -> bool:
     return any(is_op(node, "remainder") for node in walk(expr))
 
@@ -164,6 +169,7 @@ def _problem(product: Product, packs: Sequence[bool]) -> Problem:
         ),
         has_ragged_results=product.ragged_result is not None,
         spreads=(*spreads, max((_spread(product, site, sides) for site in stores), default=1)),
+        gathered=tuple(each is not None and _is_gathered(product, each) for each in as_they_are),
     )
 
 
@@ -285,16 +291,18 @@ def reshape_products(draft: Draft, judge: Judge) -> Draft:
     for product in filter(None, map(product_in, judge.survey(draft).regions())):
         plans = plans_for(product, judge.machine, reshapes=True)
         if (plans[0].tiling or plans[0].windows) and not only_fails(product.region):
-            options.append([partial(_reshape, product, plans)])
+            options.append([partial(_reshape, product, plans, judge.sizes)])
     return judge.best(draft, options)
 
 
-def _reshape(product: Product, plans: Sequence[Plan], draft: Draft) -> None:
+def _reshape(product: Product, plans: Sequence[Plan], hints: Mapping[str, int], draft: Draft) -> None:
     plan, band, shared = plans[0], product.region.band, _split_loop(product)
     for operand, is_packed in zip(product.operands, plan.packs, strict=True):
         _name_factor(draft, product, operand, slides=plan.windows is not None)
         if is_packed:
             _pack(draft, product, operand)
+    if plan.windows or any(_has_digits(site.access) for site in product.region.sites):
+        _specialize(draft, product, hints)
     if not plan.tiling or all(other.pieces == 1 for other in plans):
         return
     pieces = draft.choose("pieces", *(other.pieces for other in plans[:8]))
@@ -311,6 +319,15 @@ def _reshape(product: Product, plans: Sequence[Plan], draft: Draft) -> None:
         if product.ragged_result:
             stored = next(t for t in draft.knl.temporaries if t.name not in before and t.shape)
             draft.call(add_padding, stored.name, -2, VECTOR_BYTES)
+
+
+def _specialize(draft: Draft, product: Product, hints: Mapping[str, int]) -> None:
+    """Windows and digits take much arithmetic on strides. The count of images stays open."""
+    arrays = (draft.knl.named[site.access.array] for site in product.region.sites)
+    names = {name for array in arrays for stride in array.element_strides for name in stride.names}
+    if sizes := {name: hints[name] for name in sorted(names) if name in hints}:
+        draft.comment("Addresses are much cheaper to find with these sizes as constants.")
+        draft.call(specialize_sizes, sizes)
 
 
 def _name_factor(draft: Draft, product: Product, operand: Operand, slides: bool) -> None:

@@ -159,7 +159,8 @@ def _on_tensor_cores(
         draft.call(swizzle, ",".join(tiles))
     else:
         draft.call(pad_array, ",".join(tiles), 4)
-    draft.call(tensorize, ",".join([*(own["own"] for own in loops), depth]), tiling.instruction)
+    sides = [own["own"] for own in loops][:: -1 if tiling.is_transposed else 1]
+    draft.call(tensorize, ",".join([*sides, depth]), tiling.instruction)
     return tiles
 
 

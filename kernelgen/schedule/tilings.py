@@ -21,6 +21,8 @@ _STORED_BYTES = 36.0
 """What it stores in a cycle."""
 _RAGGED_STORE, _GATHERED_STORE = 1.1, 0.25
 """The cycles for a result in a row that is not aligned: from registers, and from local memory."""
+_GATHERED = 0.25
+"""The cycles to find an element from the digits of joined loops."""
 LATENCY = 800
 """Of a load from memory."""
 _REGISTERS, _THREADS = 64 << 10, 2048
@@ -71,6 +73,8 @@ class Problem(NamedTuple):
     has_ragged_results: bool
     spreads: tuple[int, ...]
     """For both operands and the result: how many times the bytes that it needs a warp moves."""
+    gathered: tuple[bool, ...] = (False, False)
+    """Whether each operand's elements are found from the digits of joined loops."""
 
     @property
     def results(self) -> int:
@@ -94,6 +98,8 @@ class Tiling(NamedTuple):
     via: Literal["registers", "async", "tma"] = "registers"
     gathers_results: bool = False
     """Whether they pass through local memory, so that warps store them side by side."""
+    is_transposed: bool = False
+    """Whether the instruction takes the columns as its rows, which suits a tile of few rows."""
     decodes: tuple[int, float] | None = None
     """The operand that threads decode into registers, and the bits of each of its elements."""
 
@@ -184,6 +190,7 @@ def tiled_cycles(problem: Problem, tiling: Tiling, machine: Machine) -> float:
     share = rows // tiling.down, columns // tiling.across
     arithmetic = rows * columns * depth / unit.terms * (1 + unit.reading * sum(share) / prod(share))
     arithmetic += unit.ragged * problem.unaligned * (rows + columns) * depth
+    arithmetic += _GATHERED * depth * sum(map(mul, (rows, columns), problem.gathered))
     # An element in a sector of its own takes a cycle.
     arithmetic += (loaded - sum(sides) * min(depth, problem.depth)) / 7
     slowness = 1 + unit.waiting * 4 * WARP / (together * tiling.threads)

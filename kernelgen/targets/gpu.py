@@ -120,6 +120,9 @@ class GpuWriter(Writer):
         used = frozenset().union(*(expr.names for node in nodes for expr in expressions(node)))
         yield from self.kernel_head()
         yield "{"
+        for size, value in self.program.special_sizes if self.style.specialized else ():
+            if size in used:
+                yield f"  {self.names[size]} = {value};"
         yield from indented(self.opening())
         for loop, place in self._places():
             if loop.iname in used:

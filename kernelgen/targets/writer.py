@@ -38,6 +38,8 @@ class Style:
 
     flat_grid: bool = False
     """Number all blocks along the first axis, since the others are too short."""
+    specialized: bool = False
+    """GPUs only: the sizes are the program's special ones."""
     offsets: bool = False
     """OpenCL only: after all other parameters, take the byte at which each array starts."""
     interruptible: bool = False

@@ -273,6 +273,7 @@ def _concatenate(first: Kernel, second: Kernel, namer: Namer) -> Kernel:
         block_rows=max(early.block_rows, late.block_rows),
         resident_blocks=max(early.resident_blocks, late.resident_blocks),
         cached_updates=tuple(dict(late.cached_updates + early.cached_updates).items()),
+        special_sizes=tuple(dict(late.special_sizes + early.special_sizes).items()),
         rewrites=early.rewrites + late.rewrites,
     )
     knl = Kernel(first.name, both, schedule).with_tags({**second.tags, **first.tags})

@@ -178,3 +178,26 @@ def assume_independent(knl: Kernel, iname: str, within: Within = None) -> Kernel
             s = replace(s, promises=(*s.promises, promise))
         statements.append(s)
     return knl.with_statements(statements)
+
+
+def specialize_sizes(knl: Kernel, sizes: Mapping[str, int]) -> Kernel:
+    """On a GPU, compile a second time for the calls that have these sizes, as constants.
+
+    The compiler then folds divisions, strides and guards. Unlike after `fix_parameters`, the
+    kernel still takes any sizes.
+
+    >>> knl = kg.make_kernel("{[i]: 0<=i<n}", "y[i] = x[i]")
+    >>> print(kg.specialize_sizes(knl, {"n": 14}))
+    kernel kernel(x[n], y[n], n)
+      specialized for n = 14
+      for i in range(n):
+        y[i] = x[i]
+    """
+    special = dict(require_kernel(knl).schedule.special_sizes)
+    if not isinstance(sizes, Mapping):
+        raise TransformError(f"the sizes are a dict like {{'n': 14}}, not {sizes!r:.60}.")
+    for name, value in sizes.items():
+        if name not in knl.sizes:
+            raise TransformError(f"there is no size {name!r:.60}.{did_you_mean(name, knl.sizes)}")
+        special[name] = whole_number(value, f"the size '{name}'", least=0)
+    return knl.with_schedule(special_sizes=tuple(sorted(special.items())))

@@ -216,7 +216,7 @@ def convolution(window, stride, dtype):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("window", "stride", "side", "words"),
-    [(1, 1, 56, '"i,j" tma !packed'), (3, 2, 14, '"b,i,j" "c,r,s" x_packed tma')],
+    [(1, 1, 56, '"i,j" tma !packed'), (3, 2, 14, '"b,i,j" "c,r,s" x_packed tma specialize')],
 )
 def test_a_plain_convolution_is_joined_into_a_product(window, stride, side, words, capsys):
     plain = convolution(window, stride, "float16")
@@ -227,3 +227,11 @@ def test_a_plain_convolution_is_joined_into_a_product(window, stride, side, word
     assert "kg_error" not in kg.generate_source(knl, "cuda")
     x, w = whole(2, 8, 6, 4, dtype="float16"), whole(5, 8, window, window, dtype="float16")
     check(knl, kg.compile(plain, "cpu")(x=x, w=w), x=x, w=w)
+
+
+def test_special_sizes_and_others_give_their_own_results(gpu):
+    knl = kg.make_kernel("{[i,j]: 0<=i<m and 0<=j<n}", "y[i,j] = x[i,j] + n")
+    knl = kg.tag_inames(kg.specialize_sizes(knl, {"n": 3}), "i:g.0")
+    run = kg.compile(knl, gpu)
+    for n in (3, 4):
+        assert_same(run(x=whole(2, n, dtype="float32")), whole(2, n, dtype="float32") + n)

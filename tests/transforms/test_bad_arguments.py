@@ -70,6 +70,7 @@ for factor in "xy":
 GOOD_WHEN_STAGED = {
     "group_blocks": [],
     "persistent_blocks": [],
+    "specialize_sizes": [{"m": 16}],
     "pipeline": ["x_fetch", 2],
     "swizzle": ["x_fetch"],
     "tensorize": ["i_inner,j_inner,k_inner", "mma"],
