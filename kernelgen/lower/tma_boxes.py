@@ -91,9 +91,9 @@ def box_of(knl: Kernel, ring: Ring, fill: Statement, size: int) -> Box:
         refuse(f"its rows must start and end on multiples of 16 bytes, but start at {corner[0]}.")
     limits = [[axis.extent] for axis in axes]
     for constraint in inside:
-        ends = [constraint + subscript + 1 for subscript in subscripts]
-        if edges := [at for at, end in enumerate(ends) if end.names <= knl.sizes]:
-            limits[edges[0]].append(ends[edges[0]])
+        stops = [constraint + subscript + 1 for subscript in subscripts]
+        if edges := [at for at, stop in enumerate(stops) if stop.names <= knl.sizes]:
+            limits[edges[0]].append(stops[edges[0]])
         elif constraint not in subscripts:
             refuse(f"its zeros must lie beyond an edge of '{array.label}'.")
     extents, strides = list(map(least, limits)), [axis.stride for axis in axes]

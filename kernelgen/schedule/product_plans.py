@@ -12,7 +12,7 @@ from kernelgen.ir.dtypes import is_narrow, itemsize
 from kernelgen.ir.expr import Access, Expr, Rule, is_op, walk
 from kernelgen.ir.reducers import is_ordered
 from kernelgen.lower.machine import Machine
-from kernelgen.schedule.draft import Draft, Part
+from kernelgen.schedule.draft import Draft, Part, Recipe
 from kernelgen.schedule.joining import joinings
 from kernelgen.schedule.judge import Judge
 from kernelgen.schedule.products import (
@@ -272,7 +272,8 @@ def join_products(draft: Draft, judge: Judge) -> Draft:
     for product in list(filter(None, map(product_in, regions))):
         if not (recipes := list(joinings(product))):
             continue
-        cycles = {None: _GAIN_TO_JOIN * plans_for(product, judge.machine, reshapes=True)[0].cycles}
+        as_it_is = plans_for(product, judge.machine, reshapes=True)[0].cycles
+        cycles: dict[Recipe | None, float] = {None: _GAIN_TO_JOIN * as_it_is}
         for recipe in recipes:
             recipe(joined := draft.copy())
             found = map(product_in, judge.survey(joined).regions())
@@ -295,7 +296,9 @@ def reshape_products(draft: Draft, judge: Judge) -> Draft:
     return judge.best(draft, options)
 
 
-def _reshape(product: Product, plans: Sequence[Plan], hints: Mapping[str, int], draft: Draft) -> None:
+def _reshape(
+    product: Product, plans: Sequence[Plan], hints: Mapping[str, int], draft: Draft
+) -> None:
     plan, band, shared = plans[0], product.region.band, _split_loop(product)
     for operand, is_packed in zip(product.operands, plan.packs, strict=True):
         _name_factor(draft, product, operand, slides=plan.windows is not None)
