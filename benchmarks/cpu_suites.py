@@ -4,6 +4,7 @@ import copy
 import os
 import sys
 from functools import partial
+from importlib import import_module
 from time import perf_counter
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 import kernelgen as kg
 from benchmarks import polybench, science
 from benchmarks.functions import timed
-from benchmarks.measure import check
+from benchmarks.measure import check, optional
 from benchmarks.shapes import drawn, summary
 from benchmarks.suites import agree, fastest
 from benchmarks.turns import Failure, apart, in_turns
@@ -20,6 +21,7 @@ from benchmarks.workloads import random
 NUMBA = "`science.py`, beside the faster of Numba's serial and parallel code"
 TEXT = "`science.py` under `kg.jit`, beside its text form"
 PLAIN = "`science.py` and PolyBench, beside no schedule"
+ML = "`ml.py`, beside no schedule"
 _BOUNDARIES = {
     "periodic": "u[p % n, q % m]",
     "clamped": "u[min(max(p, 0), n - 1), min(max(q, 0), m - 1)]",
@@ -94,6 +96,25 @@ def _algorithm(algorithm, side):
     return measure
 
 
+def _ml(name, scale):
+    case = next(case for case in import_module("benchmarks.ml").CASES if case.name == name)
+    inputs = case.inputs("cpu", scale)
+    functions = {
+        "ours": _scheduled(case.kernel(), inputs),
+        "plain": kg.compile(case.kernel(), "cpu"),
+    }
+    results = (f(**copy.deepcopy(inputs)) for f in (*functions.values(), case.reference))
+    for *got, wanted in zip(*(r if isinstance(r, tuple) else (r,) for r in results), strict=True):
+        for each in got:
+            check(name, each.float().numpy(), wanted.float().numpy(), 2e-2)
+
+    def measure():
+        times = fastest({n: (f, partial(copy.deepcopy, inputs)) for n, f in functions.items()})
+        return {ML: times["plain"] / times["ours"]}
+
+    return measure
+
+
 def _product(dtype, m, n, k):
     args = {"a": random(m, k, dtype=dtype), "b": random(k, n, dtype=dtype)}
     ours = partial(_scheduled(kg.make_einsum("ik,kj->ij", ("a", "b")), args), **args)
@@ -120,11 +141,18 @@ def _stencil(boundary, dtype, side):
     return lambda: {group: _speedup(whole, interior)}
 
 
+def _ml_names():
+    """For another process: one that has imported torch has threads, and must not fork."""
+    return [case.name for case in import_module("benchmarks.ml").CASES] if optional("torch") else []
+
+
 def tasks(small):
     """By label, what gets ready to measure some ratios."""
     found = {f"`{e.name}`": partial(_science, e, 0.01 if small else 2) for e in science.ENTRIES}
     for name, each in polybench.ALGORITHMS.items():
         found[f"PolyBench's `{name}`"] = partial(_algorithm, each, 9 if small else each.side)
+    for name in apart(_ml_names):
+        found[f"`{name}`"] = partial(_ml, name, 0 if small else 0.5)
     for shape in drawn(5, 20, 3, 4096, lambda m, n, k: 1 << 20 <= m * n * k <= 1 << 32):
         for dtype in ("float32", "float64"):
             found[f"{' x '.join(map(str, shape))}, {dtype}"] = partial(_product, dtype, *shape)

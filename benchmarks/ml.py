@@ -1,6 +1,6 @@
 """Language-model kernels, each beside plain torch. suites.py runs them.
 
-`inputs(device, scale)` gives a call's keywords: tiny at scale 0, and at a model's sizes at scale 1.
+`inputs(device, scale)` gives a call's keywords: tiny at scale 0, and up to a model's at scale 1.
 `reference` returns the outputs in the kernel's order, and changes no input.
 """
 
@@ -39,10 +39,12 @@ def case(name, domain, text, dtypes, inputs, reference, args=None, fixed=None):
 
 class Maker(NamedTuple):
     device: str
-    scale: int
+    scale: float
 
     def size(self, tiny, real):
-        return real if self.scale else tiny
+        if isinstance(real, tuple):
+            return tuple(map(self.size, tiny, real))
+        return round(tiny * (real / tiny) ** self.scale)
 
     def randn(self, *shape, dtype=BF, std=1.0):
         return (std * torch.randn(*shape, device=self.device)).to(dtype)
