@@ -143,8 +143,8 @@ case(
 
 def bag_inputs(t):
     vocabulary, d, bags, mean = t.size((50, 12, 6, 3), (1_000_000, 128, 16384, 32))
-    offsets = F.pad(t.randint(0, 2 * mean + 1, bags).cumsum(0), (1, 0))
-    index = t.randint(0, vocabulary, int(offsets[-1]))
+    offsets = F.pad(torch.randint(0, 2 * mean + 1, (bags,)).cumsum(0), (1, 0))
+    index, offsets = t.randint(0, vocabulary, int(offsets[-1])), offsets.to(t.device)
     return {"table": t.randn(vocabulary, d, dtype=F32), "index": index, "offsets": offsets}
 
 

@@ -31,7 +31,17 @@ from kernelgen.lower.independence import needs_hint_of_independence
 from kernelgen.lower.interiors import guards_settled, interior_of
 from kernelgen.lower.loop_bounds import shared_writes, usable_in_bounds
 from kernelgen.lower.outline import thread_ranges
-from kernelgen.lower.program import ERROR_FLAG, Body, DoWhile, For, If, Launch, Node, arrays_in
+from kernelgen.lower.program import (
+    ERROR_FLAG,
+    Body,
+    DoWhile,
+    For,
+    If,
+    Launch,
+    Node,
+    arrays_in,
+    descendants,
+)
 from kernelgen.lower.statements import (
     conjunction,
     edge_tests,
@@ -48,7 +58,7 @@ from kernelgen.lower.tree import (
     synchronises,
     tasks_in,
 )
-from kernelgen.lower.vectors import is_alignment, lane_loop, vectorise
+from kernelgen.lower.vectors import is_alignment, join_lane_loops, lane_loop, vectorise
 
 Guard = Constraints | Expr
 """Constraints that are tested together, or one condition."""
@@ -104,7 +114,7 @@ class Loops:
                 else:
                     nodes.append(branch)
             previous = guard
-        return tuple(nodes)
+        return join_lane_loops(self.env, nodes)
 
     def _branch(self, run: list[Node], guard: Guard, context: Context) -> If:
         values = self.env.values(context)
@@ -212,7 +222,7 @@ class Loops:
                     )
                 case _:
                     nodes.append(node)
-        return tuple(nodes)
+        return join_lane_loops(self.env, nodes)
 
     def _place(self, task: JointTask, context: Context) -> Node:
         untested = (c for c in task.statement.conditions if c not in context.conditions)
@@ -272,16 +282,26 @@ class Loops:
         )
 
     def _peeled(self, loop: Repeat, whole: Range, context: Context) -> Body:
-        """On a CPU, an innermost loop as its head, an interior that vectorises, and its tail."""
-        if not self._is_left_to_compiler(loop) or len(loop.body) > _MOST_PEELED:
+        """On a CPU, an innermost loop as its head, an interior that vectorises, and its tail.
+
+        Unrolled loops, like those of a filter's window, may lie inside it.
+        """
+        if loop.unrolled or self.env.machine.has_threads or len(loop.tasks) > _MOST_PEELED:
+            return ()
+        inner = [node for node in descendants(loop.body) if type(node) is not Task or node.lanes]
+        window = {n.iname: None for n in inner if isinstance(n, Repeat) and n.unrolled}
+        if not all(isinstance(node, Repeat) and node.unrolled for node in inner):
             return ()
         if context.at_edge and not all(task.statement.serves for task in loop.tasks):
             return ()
         inside = context.knowing(whole.constraints, [loop.iname])
+        inside = inside.inside({iname: range(self.env.lengths[iname].const) for iname in window})
         if not (interior := interior_of(loop, inside, self.env.knl.sizes)):
             return ()
         guards = (c for task in loop.tasks for c in ranges_in_doubt(self.env, task.statement))
         interior += guards_settled(guards, inside.knowing(interior))
+        if window:
+            interior = pruned((for_all(self.env, c, window) for c in interior), inside.constraints)
         along = tuple(c for c in interior if loop.iname in c.names)
         across = tuple(c for c in interior if c not in along)
         middle = loop_range([whole.constraints + along], loop.iname, lambda atom: True, context)

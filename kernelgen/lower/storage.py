@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from kernelgen.check.checker import Checker, Proof
@@ -13,11 +14,11 @@ from kernelgen.ir.dtypes import itemsize
 from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.nest import Nest
 from kernelgen.ir.tags import AXES, BLOCK_AXES, INNERMOST, THREAD_AXES
-from kernelgen.ir.variable import Control, Generated
+from kernelgen.ir.variable import Control, Generated, UserTemporary
 from kernelgen.lower.contraction import Contracted, contractions, owning_inames
 from kernelgen.lower.launch_cuts import cut_between_grids, cut_between_shapes
 from kernelgen.lower.machine import Machine
-from kernelgen.transforms.expansion import add_storage_axes, storage_axes
+from kernelgen.transforms.expansion import Axis, add_storage_axes, storage_axes
 
 Trouble = Mapping[str, Refusal]
 """The temporaries that cannot stay where they are, each with the error to raise if it must."""
@@ -84,7 +85,21 @@ def _with_cells(placement: Placement, contracted: Contracted) -> Kernel:
         inames = owning_inames(sites) - {node.loop.iname for node in around_all} - knl.sizes
         inames = frozenset(i for i in inames if _may_expand(placement, name, i, contracted))
         axes[name] = storage_axes(knl, sites, inames) if inames else []
-    return add_storage_axes(knl, axes)
+    stored = add_storage_axes(knl, axes)
+    for name, added in axes.items():
+        array, lanes = knl.named[name], [_is_along_lanes(knl, axis) for axis in added]
+        if any(lanes) and array.shape and isinstance(array, UserTemporary) and not array.strides:
+            # The lanes of a vector find their copies of an element side by side.
+            order = sorted(
+                stored.named[name].axis_order, key=lambda at: lanes[at : at + 1] == [True]
+            )
+            stored = stored.with_variables(replace(stored.named[name], order=tuple(order)))
+    return stored
+
+
+def _is_along_lanes(knl: Kernel, axis: Axis) -> bool:
+    inames = (name for subscript in axis.subscripts.values() for name in subscript.names)
+    return any(knl.tags.get(iname) in INNERMOST for iname in inames)
 
 
 def _may_expand(placement: Placement, name: str, iname: str, contracted: Contracted) -> bool:

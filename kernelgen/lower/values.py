@@ -365,12 +365,22 @@ class Values:
                 args.append(self.condition(arg))
             elif name in _WITH_COUNT and position == 1:
                 args.append(self._count(op, "int"))
+            elif name == "where" and position == 1 and self._counts_from_the_end(op):
+                args.append(self.converted(self.value(arg, may_wrap=True), "int64"))
             else:
                 args.append(self.converted(self.value(arg, operands_may_wrap), "int64"))
         if is_safe or name not in _CAN_OVERFLOW:
             return Op(name, tuple(args), "int64")
         message = f"the integer {op} does not fit 64 bits. Use a float, or int64(...) to wrap it."
         return self.symbols.guards.checked(name, tuple(args), message)
+
+    def _counts_from_the_end(self, choice: Op) -> bool:
+        """Whether it is like `i + n if i < 0 else i`, whose sum cannot overflow."""
+        test, total, position = choice.args
+        tested = position.args[0] if is_op(position, "exact_integer") else position
+        if test is not Op("less", (tested, Const(0))) or not is_op(total, "add"):
+            return False
+        return total.args[0] is position and self._interval(total.args[1])[0] >= 0
 
     def _count(self, op: Op, dtype: str) -> Expr:
         """The exponent of an integer's power, or the distance of a Python integer's shift."""

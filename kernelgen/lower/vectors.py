@@ -1,6 +1,6 @@
 """`vec` loops: wide loads and stores on a GPU, and the compiler's vector types on a CPU."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from math import gcd
 
@@ -16,12 +16,14 @@ from kernelgen.ir.affine import (
 )
 from kernelgen.ir.dtypes import INDEX, is_tuple, itemsize
 from kernelgen.ir.expr import Access, Const, Expr, Op, Var, is_op, largest_replacer, walk
+from kernelgen.ir.primitives.effects import has_effect
 from kernelgen.ir.statement import Statement
 from kernelgen.ir.variable import ArrayArgument, Control
 from kernelgen.lower.building import number, vector_at
 from kernelgen.lower.context import Context
 from kernelgen.lower.environment import Environment
 from kernelgen.lower.program import (
+    ERROR_FLAG,
     Body,
     For,
     If,
@@ -31,13 +33,14 @@ from kernelgen.lower.program import (
     VectorStore,
     rewrite_expressions,
 )
-from kernelgen.lower.statements import lower_instance
+from kernelgen.lower.statements import guarded_sites, lower_instance
 from kernelgen.lower.values import Values
 
 _WIDEST_ACCESS = 16
 _ELEMENTWISE = ("add", "subtract", "multiply", "divide", "negative")
 _VECTOR_BYTES = (8, 16, 32, 64)
 """gcc passes longer vectors through memory."""
+_BITS = {"float32": "uint32", "int32": "uint32", "float64": "uint64", "int64": "uint64"}
 
 
 def _is_contiguous(values: Values, access: Access, lanes: str) -> bool:
@@ -107,7 +110,8 @@ def vectorise(env: Environment, statement: Statement, lanes: str, context: Conte
     body = lower_instance(env, statement, inside)
     match body:
         case (If(test, (Store(target, value, line),), ()),) if _may_select(env, statement):
-            chosen = Op("where", (test, value, target), env.buffers[target.array].dtype)
+            select = _blend if _may_blend(env, statement, value) else _where
+            chosen = select(test, value, target, env.buffers[target.array].dtype)
             return (lane_loop(env, lanes, (Store(target, chosen, line),), independent=True),)
         case (If(test, (Store() as gather,), likely=True) as guard,) if lanes not in test.names:
             # The lanes share a subscript from data, as in a gather of rows, and so its guard.
@@ -128,6 +132,60 @@ def _may_select(env: Environment, statement: Statement) -> bool:
     is_private = env.buffers[statement.target.array].space == "private"
     is_control = isinstance(env.knl.named[statement.target.array], Control)
     return is_private and not (is_control or statement.atomic or env.machine.has_threads)
+
+
+def _may_blend(env: Environment, statement: Statement, value: Expr) -> bool:
+    """Whether its value is a plain number, which can be computed where its conditions fail too."""
+    is_plain = env.buffers[statement.target.array].dtype in _BITS and ERROR_FLAG not in value.arrays
+    has_only_flags = all(isinstance(condition, Access) for condition in statement.conditions)
+    if not (is_plain and has_only_flags) or has_effect(statement.value):
+        return False
+    reads = (use for use, _ in uses_in(statement) if isinstance(use, Access))
+    return all(subscript.is_index for read in reads for subscript in read.index) and not any(
+        guarded_sites(env, statement)
+    )
+
+
+def _where(test: Expr, new: Expr, old: Expr, dtype: str) -> Expr:
+    return Op("where", (test, new, old), dtype)
+
+
+def _blend(test: Expr, new: Expr, old: Expr, dtype: str) -> Expr:
+    """In bits. Of a `where`, gcc makes a masked store, which is very slow on AMD's cores."""
+    bits = _BITS[dtype]
+    mask = Op("negative", (Op("cast", (test,), bits),), bits)
+    kept = (
+        Op("bitwise_and", (Op(f"view_{bits}", (value,), bits), own), bits)
+        for value, own in ((new, mask), (old, Op("invert", (mask,), bits)))
+    )
+    return Op(f"view_{dtype}", (Op("bitwise_or", tuple(kept), bits),), dtype)
+
+
+def join_lane_loops(env: Environment, nodes: Iterable[Node]) -> Body:
+    """A loop of lanes joins the one before it if that stores its test, which then stays a mask."""
+    joined: list[Node] = []
+    for node in nodes:
+        last = joined[-1] if joined else None
+        if isinstance(last, For) and isinstance(node, For) and _may_join(env, last, node):
+            joined[-1] = replace(last, body=last.body + node.body)
+        else:
+            joined.append(node)
+    return tuple(joined)
+
+
+def _may_join(env: Environment, first: For, second: For) -> bool:
+    if not (first.kind == second.kind == "simd" and first.iname == second.iname):
+        return False
+    stores = [node for node in first.body + second.body if isinstance(node, Store)]
+    if len(stores) < len(first.body + second.body):
+        return False
+    tests = {s.target.array for s in stores if env.buffers[s.target.array].dtype == "bool"}
+    targets = {store.target.array: store.target for store in stores}
+    parts = walk(*(part for store in stores for part in (store.target, store.value)))
+    accesses = (e for e in parts if isinstance(e, Access) and e.array in targets)
+    return any(not tests.isdisjoint(store.value.arrays) for store in stores[-1:]) and all(
+        access is targets[access.array] and Var(first.iname) in access.index for access in accesses
+    )
 
 
 def lane_loop(env: Environment, lanes: str, body: Body, independent: bool) -> For:

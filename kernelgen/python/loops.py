@@ -8,12 +8,13 @@ that a loop assigns again is copied into a variable of its own.
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import product
 from typing import Any
 
 from kernelgen.frontend.builder import between
 from kernelgen.ir import source
 from kernelgen.ir.affine import Affine, affine
-from kernelgen.ir.expr import TRUE, Access, Const, Expr, Op, Var, all_of
+from kernelgen.ir.expr import TRUE, Access, Const, Expr, Op, Var, all_of, is_op
 from kernelgen.python.accumulations import with_reductions
 from kernelgen.python.arrays import copied
 from kernelgen.python.emitter import NeedsExpansion
@@ -148,7 +149,8 @@ class Loop:
         if period > 1:
             start, stop = Affine(), (steps.stop - steps.start + period - 1) // period
             position = steps.start + position * period
-        domain = between(start.expr, iname, stop.expr)
+        ends = product(_operands(start.expr, "maximum"), _operands(stop.expr, "minimum"))
+        domain = all_of(between(low, iname, high) for low, high in ends)
         with emitter.inside(iname, domain) as body:
             self._iteration(trial, position.expr)
             for offset in range(1, period):
@@ -281,3 +283,10 @@ def _is_exchange(names: Sequence[str], start: dict[str, Any], end: dict[str, Any
             return False
         del unmatched[matches[0]]
     return True
+
+
+def _operands(bound: Expr, name: str) -> list[Expr]:
+    """Those of a maximum or minimum of indices. Each is a bound that the scheduler can see."""
+    if is_op(bound, name) and bound.is_index:
+        return [each for operand in bound.args for each in _operands(operand, name)]
+    return [bound]

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from math import prod
+from math import inf, prod
 
 from kernelgen.ir.cached import cached
 from kernelgen.ir.evaluate import evaluate
@@ -118,11 +118,12 @@ class _Layout:
         # A loop that grows with the steps around it would leave a branch in each copy.
         is_steady = all(map(self._is_alike_along, self.region.outer))
         is_small = bool(self.region.band) and copies <= _MOST_UNROLLED
-        return is_small and is_steady and self._follows_memory(4)
+        return is_small and is_steady and self._follows_memory(4, inf)
 
-    def _follows_memory(self, stride: int = 1) -> bool:
+    def _follows_memory(self, stride: int = 1, *others: float) -> bool:
         """Whether no access moves by more elements than that along the fastest loop."""
-        return all(self.region.survey.stride(s, self.fastest) <= stride for s in self.region.sites)
+        strides = (self.region.survey.stride(site, self.fastest) for site in self.region.sites)
+        return all(each <= stride or each in others for each in strides)
 
     def suits_vectors(self) -> bool:
         """Whether vectors along the band find their elements side by side, or earn the gathers."""

@@ -6,8 +6,8 @@ from functools import partial
 from itertools import pairwise
 
 from kernelgen.errors import TransformError
-from kernelgen.ir.affine import Affine, variable
-from kernelgen.ir.expr import Reduce
+from kernelgen.ir.affine import Affine, Constraints, variable
+from kernelgen.ir.expr import Reduce, Var
 from kernelgen.ir.nest import Nest, NestLoop, positions
 from kernelgen.ir.primitives.effects import is_print
 from kernelgen.ir.unfold import with_rules_expanded
@@ -25,7 +25,7 @@ from kernelgen.schedule.ragged import bound_ragged_products
 from kernelgen.schedule.survey import Freedom, Survey, inner_loops
 from kernelgen.schedule.wavefronts import skew_sweeps
 from kernelgen.transforms.reductions import privatize_updates, updates_one_element
-from kernelgen.transforms.renaming import duplicate_inames, partition_iname
+from kernelgen.transforms.renaming import affine_map_inames, duplicate_inames, partition_iname
 from kernelgen.transforms.rules import expand_subst
 from kernelgen.transforms.scans import sequential_scan
 
@@ -62,6 +62,34 @@ def name_loops_apart(draft: Draft, judge: Judge) -> Draft:
         except TransformError:
             draft.pending = ()
     return draft
+
+
+def centre_windows(draft: Draft, judge: Judge) -> Draft:
+    """On a CPU, count a loop like `range(i - 1, i + 2)` from `i`, alike for all points."""
+    survey, options = judge.survey(draft), []
+    for iname, freedom in () if judge.machine.has_threads else survey.freedom.items():
+        centres = {_centre(survey, s.domain, iname) for s in survey.statements_in[iname]}
+        if freedom >= Freedom.REDUCTION and len(centres) == 1 and (centre := centres.pop()):
+            options.append([partial(_count_from, iname, centre)])
+    return judge.best(draft, options)
+
+
+def _centre(survey: Survey, domain: Constraints, iname: str) -> Affine | None:
+    """What both ends of a loop move with, if that is a form of parallel loops."""
+    sizes = survey.knl.sizes
+    ties = [c.part(lambda atom: not atom.names <= sizes) for c in domain if c.factor(iname)]
+    for tie in (tie for tie in ties if tie.factor(iname) == 1 and -tie in ties):
+        centre = variable(iname) - tie
+        is_plain = centre.terms and all(isinstance(atom, Var) for atom in centre.terms)
+        if is_plain and all(survey.freedom.get(n) == Freedom.PARALLEL for n in centre.names):
+            return centre
+    return None
+
+
+def _count_from(iname: str, centre: Affine, draft: Draft) -> None:
+    draft.comment(f"{iname} is a window that moves with {centre}.")
+    offset = draft.name(f"{iname}_offset")
+    draft.call(affine_map_inames, iname, offset, f"{offset} = {iname} - ({centre})")
 
 
 def make_running_totals(draft: Draft, judge: Judge) -> Draft:
@@ -237,6 +265,7 @@ def _isolate(iname: str, pivot: Affine, draft: Draft) -> None:
 NORMALISERS: tuple[Callable[[Draft, Judge], Draft], ...] = (
     open_rules_around_reductions,
     name_loops_apart,
+    centre_windows,
     inline_producers,
     fuse_nests,
     make_running_totals,

@@ -128,6 +128,32 @@ CASES = {
         {"x": (131,), "w": (131,)},
         "fuse_loops",
     ),
+    "moving_window": Case(
+        "{[i,j,p,q]: 0<=i,p<m and 0<=j,q<n and i-1<=p<=i+1 and j-2<=q<=j+1}",
+        "y[i,j] = sum((p,q), a[p,q])",
+        {"a": (5, 21)},
+        "q_offset:unr",
+    ),
+    "periodic_window": Case(
+        "{[i,j,p,q]: 0<=i<m and 0<=j<n and 0<=p,q<3}",
+        "y[i,j] = a[i,j] + sum((p,q), w[p,q]*a[(i+p-1) % m, min(max(j+q-1, 0), n-1)])",
+        {"a": (5, 21), "w": (3, 3)},
+        "q:unr",
+    ),
+    "best_so_far": Case(
+        "{[i,j]: 0<=i<m and 0<=j<n}",
+        """for j
+            <> past[0] = 0.5; best = -1.0; at = 0
+            for i
+                is_better = a[i,j] + past[i] > best
+                if is_better; best = a[i,j] + past[i]; at = i; end
+                past[i+1] = best/2
+            end
+            y[j] = best + at
+        end""",
+        {"a": (9, 70)},
+        "j_lane",
+    ),
     "sweep": Case(
         "{[i,j]: 1<=i<m-1 and 1<=j<n-1}",
         "a[i,j] = (a[i-1,j+1] + a[i,j-1] + a[i+1,j-1])/3",
