@@ -86,9 +86,14 @@ def quantised(weights, n, depth, rows=ROWS):
 def paged():
     case = next(case for case in ml.CASES if case.name == "paged_decode")
     args = case.inputs(DEVICE, int(DEVICE == "cuda"))
-    wide = {name: args[name].double() for name in ("q", "kc", "vc")}
     needed = 2 * int(args["length"].sum()) * args["kc"][0, 0].nbytes + 2 * args["q"].nbytes
-    return Work(case.kernel(), args, partial(case.reference, **args | wide), needed)
+
+    def in_float64():
+        caches = {name: args[name].double() for name in ("kc", "vc")}
+        rows = zip(*(args[name].split(1) for name in ("q", "table", "length")), strict=True)
+        return torch.cat([case.reference(q.double(), *caches.values(), *rest) for q, *rest in rows])
+
+    return Work(case.kernel(), args, in_float64, needed)
 
 
 WORK = {"paged decoding": paged} | {

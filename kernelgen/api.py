@@ -111,3 +111,4 @@ from kernelgen.transforms.scans import (
 )
 from kernelgen.transforms.swizzle import swizzle as swizzle
 from kernelgen.transforms.tensorize import tensorize as tensorize
+from kernelgen.transforms.weights import round_weights as round_weights

@@ -106,7 +106,12 @@ def _coarser(form: Affine, divisor: int, ranges: Mapping[Expr, Interval]) -> lis
     """The quotient and the remainder, by way of the greatest divisor that needs no division."""
     for step in sorted({gcd(factor, divisor) for factor in form.terms.values()} - {1})[::-1]:
         if (steps := _whole_quotient(form, step, ranges)) is not None:
-            return [steps // (divisor // step), form + step * (steps % (divisor // step) - steps)]
+            rest = divisor // step
+            # In `(24*n + i)//16`, only `i//8` matters of a short loop.
+            large = steps.part(lambda atom: interval(Affine({atom: 1}), ranges)[1] == inf)
+            unit = gcd(rest, *large.terms.values())
+            quotient = (large // unit + (steps - large) // unit) // (rest // unit)
+            return [quotient, form + step * (steps % rest - steps)]
     return None
 
 

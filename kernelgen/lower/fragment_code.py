@@ -22,8 +22,8 @@ from kernelgen.ir.tags import THREAD_AXES
 from kernelgen.lower.building import number, unrolled
 from kernelgen.lower.context import Context
 from kernelgen.lower.environment import Environment
-from kernelgen.lower.intrinsics import FmaPair, Pack, PackFields
-from kernelgen.lower.program import Body, If
+from kernelgen.lower.intrinsics import FmaPair, MaskPair, Pack, PickBytes
+from kernelgen.lower.program import Body, If, Store
 from kernelgen.lower.tree import JointTask
 
 _UNIT_FLOATS = {"bfloat16": (128, 0x4300), "float16": (1024, 0x6400)}
@@ -127,35 +127,59 @@ class _Word:
 
     def _field_code(self, fields: Sequence[Expr], least: int | None, inside: _Lowerer) -> Body:
         """Leaves `unit + field - least` in each half. With no `least`, it is the signed byte."""
-        (unit, bits), index = _UNIT_FLOATS[self.dtype], self.env.values(self.context).index
+        (unit, bits), word, line = _UNIT_FLOATS[self.dtype], self.word, self.line
         mask, places = unit - 1, [Affine(), Affine()]
         if least:
             fields = [Op("subtract", (Op("cast", (f,), "int32"), Const(least))) for f in fields]
         elif len(masks := {_mask_of(field) for field in fields}) == 1 and 0 < min(masks) < unit:
             fields, mask = [field.children[0] for field in fields], min(masks)
             if mask < 256:
-                fields, places = zip(*map(self._byte_of, fields), strict=True)
-        selector = index(places[0] + 256 * places[1] + 0x5410)
-        pack = PackFields(self.word, inside(fields, "int32"), selector, mask, bits, self.line)
+                fields, places = map(list, zip(*map(self._byte_of, fields), strict=True))
+        (low, high), index = inside(fields, "uint32"), self.env.values(self.context).index
+        code: Body
+        if mask == 15 and places[0] == places[1] and self._are_nibbles(*fields):
+            # A multiplication, unlike a shift, leaves the unit for logic free.
+            byte = PickBytes(word, (low, _unsigned(0)), index(places[0] + 0x4440), line)
+            code = (
+                Store(word, _on_bits("bitwise_and", low, 255), line)
+                if self._size(fields[0]) == 1
+                else byte,
+            )
+            code += (Store(word, _on_bits("multiply", word, 0x1001), line),)
+        elif all(isinstance(field, Access) and self._size(field) == 1 for field in fields):
+            # Joined first, neighbouring bytes are loaded as they lie.
+            low, high = (_on_bits("bitwise_and", byte, 255) for byte in (low, high))
+            joined = Op("bitwise_or", (low, _on_bits("left_shift", high, 8)), "uint32")
+            code = (PickBytes(word, (joined, _unsigned(0)), number(0x4140), line),)
+        else:
+            selector = index(places[0] + 256 * places[1] + 0x5410)
+            code = (PickBytes(word, (low, high), selector, line),)
         if least is not None:
-            return (pack,)
+            return (*code, MaskPair(word, mask, bits, line))
         # The sign bit makes -128 or -256 of a second word.
-        signs = Access(self.env.symbols.add_buffer("signs", "uint32", "private", 1), (number(0),))
-        halves = Op("bitwise_and", (signs, Const(0xFFFF, "uint32")), "uint32")
-        both = halves, Op("right_shift", (signs, Const(16, "uint32")), "uint32")
-        ones = (Const(1.0, self.dtype),) * 2
-        return (
-            pack,
-            replace(pack, register=signs, mask=unit, bits=bits | 0x8000),
-            FmaPair(self.word, ones, both, self.dtype, self.line),
-        )
+        signs = Access(self.env.symbols.add_buffer("signs", "uint32", "private"))
+        code += (Store(signs, word, line), MaskPair(signs, unit, bits | 0x8000, line))
+        halves = _on_bits("bitwise_and", signs, 0xFFFF), _on_bits("right_shift", signs, 16)
+        add = FmaPair(word, (Const(1.0, self.dtype),) * 2, halves, self.dtype, line)
+        return (*code, MaskPair(word, mask, bits, line), add)
+
+    def _size(self, expr: Expr) -> int:
+        return itemsize(strong(self.env.symbols.typer(expr)))
+
+    def _are_nibbles(self, low: Expr, high: Expr) -> bool:
+        """Whether they are one value, shifted by none and by four."""
+        if not (is_op(low, "right_shift") and is_op(high, "right_shift")):
+            return False
+        value = self.env.values(self.context).value
+        is_same = value(low.args[0]) is value(high.args[0])
+        return is_same and (low.args[1], high.args[1]) == (Const(0), Const(4))
 
     def _byte_of(self, field: Expr) -> tuple[Expr, Affine]:
         """A shift by whole bytes is left to the instruction that packs. Returns their number."""
         if is_op(field, "right_shift") and field.args[1].is_index:
             ranges = box(self.context.constraints)
             shift = simplified(affine(field.args[1]), ranges)
-            is_word = itemsize(strong(self.env.symbols.typer(field))) <= 4
+            is_word = self._size(field) <= 4
             if is_word and not (shift % 8).terms and contains((0, 31), interval(shift, ranges)):
                 return Op("right_shift", (field.args[0], (shift % 8).expr)), shift // 8
         return field, Affine()
@@ -234,11 +258,19 @@ class _Word:
     def _is_exact(self, expr: Expr) -> bool:
         """Whether the word's dtype holds its value."""
         if isinstance(expr, Const):
-            return rounded_once(expr.value.real, self.dtype) == expr.value
+            return bool(rounded_once(expr.value.real, self.dtype) == expr.value)
         if isinstance(expr, Access) and self.env.buffers[expr.array].dtype == self.dtype:
             return True
         is_rounded = is_op(expr, "cast") and expr.dtype == self.dtype
         return is_rounded or bool(self._integers(expr))
+
+
+def _unsigned(value: int) -> Const:
+    return Const(value, "uint32")
+
+
+def _on_bits(name: str, word: Expr, operand: int) -> Op:
+    return Op(name, (word, _unsigned(operand)), "uint32")
 
 
 def _mask_of(field: Expr) -> int:

@@ -97,8 +97,9 @@ def _matched(
         return {i: range(lengths[i].const) for i in inames if tags.get(i) in kinds}
 
     threads, own = (loops(write.statement.inames, kinds) for kinds in (THREAD_AXES, INNERMOST))
+    moving = frozenset().union(*(part.names for part in operand.corner.index))
     pieces = loops(fit.statement.inames, UNROLLED)
-    pieces = {iname: values for iname, values in pieces.items() if iname in operand.corner.names}
+    pieces = {iname: values for iname, values in pieces.items() if iname in moving}
     if not all(affine(part).names <= {*threads, *pieces} for part in operand.corner.index):
         return
     everyone: dict[str, Any] = dict(
@@ -113,7 +114,7 @@ def _matched(
     written = {cells(evaluate(f, everyone | p) for f in write.index): p for p in _points(own)}
     thread, count = evaluate(fit.mma.thread, everyone), fit.instruction.registers(matrix)
     places = [fit.instruction.position(matrix, thread, register) for register in range(count)]
-    points = []
+    points: list[list[int]] = []
     for piece in _points(pieces):
         corner = [evaluate(part, everyone | piece) for part in operand.corner.index]
         needed = [

@@ -159,13 +159,20 @@ class Pack(Intrinsic):
 
 
 @dataclass(frozen=True, eq=False)
-class PackFields(Intrinsic):
-    """Fills a register with bytes of two integers. Each half is masked, and gets `bits` set."""
+class PickBytes(Intrinsic):
+    """`prmt`: each hexadecimal digit of `selector` picks one of two words' eight bytes."""
 
     register: Access
-    fields: tuple[Expr, ...]
+    words: tuple[Expr, Expr]
     selector: Expr
-    """As `prmt` takes it: a hexadecimal digit for each byte."""
+    line: Line | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class MaskPair(Intrinsic):
+    """Masks both halves of a register, and sets `bits` in them, in one instruction."""
+
+    register: Access
     mask: int
     bits: int
     line: Line | None = None

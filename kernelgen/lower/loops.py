@@ -5,6 +5,7 @@ from itertools import groupby
 
 from kernelgen.analysis.accesses import subscript_form, uses_in
 from kernelgen.analysis.polyhedra import feasible
+from kernelgen.analysis.products import as_copy
 from kernelgen.analysis.ranges import box, pruned
 from kernelgen.ir.affine import (
     Affine,
@@ -18,7 +19,7 @@ from kernelgen.ir.affine import (
     within,
 )
 from kernelgen.ir.dtypes import INDEX
-from kernelgen.ir.expr import Access, Expr, Op, Var, negate
+from kernelgen.ir.expr import Access, Const, Expr, Op, Var, negate
 from kernelgen.ir.records import replace
 from kernelgen.ir.statement import Statement
 from kernelgen.ir.variable import Control
@@ -39,6 +40,7 @@ from kernelgen.lower.program import (
     If,
     Launch,
     Node,
+    Store,
     arrays_in,
     descendants,
 )
@@ -212,8 +214,10 @@ class Loops:
                     nodes.append(self._while_loop(node, context))
                 case JointTask():
                     nodes.append(self._place(node, context))
-                case Task(lanes=str(lanes)):
-                    nodes += self._lanes(node, lanes, context)
+                case Task(statement, lanes=str(lanes)):
+                    # A tile of sums may be scaled in blocks, which many of its columns share.
+                    in_digits = self.env.is_tensorized and bool(statement.update)
+                    nodes += self._lanes(node, lanes, replace(context, in_digits=in_digits))
                 case Task(statement) if statement.collective:
                     nodes += block_reduction(self.env, statement, context)
                 case Task(statement):
@@ -237,6 +241,12 @@ class Loops:
         edges = self._unmet(edge_tests(statement), inside)
         if not (unmet or edges or statement.collective):
             return vectorise(env, without_edge_test(statement, inside), lanes, context)
+        shared = tuple(edge for edge in edges if lanes not in edge.names)
+        if shared and statement.serves and env.machine.has_threads and not unmet:
+            # A row of a tile that lies beyond an edge is whole vectors of zeros.
+            zeros = vectorise(env, replace(statement, value=Const(0)), lanes, context)
+            row = self._lanes(task, lanes, context.knowing(shared))
+            return (If(env.values(context).holds(shared), row, zeros),)
         alone = replace(task, lanes=None)
         if env.machine.has_threads or edges or statement.collective:
             one_by_one: Body = (lane_loop(env, lanes, self.code([alone], inside), False),)
@@ -265,6 +275,10 @@ class Loops:
         """The loop, or its slabs."""
         whole = self._range(loop, context)
         head, tail = dict(self.env.knl.schedule.slabs).get(loop.iname, (0, 0))
+        if loop.unrolled and all(
+            t.statement.serves and _is_gather(t.statement) for t in loop.tasks
+        ):
+            return self._with_guards_first(self._for_loop(loop, whole, context))
         if loop.unrolled or context.at_edge or not (head or tail):
             return self._peeled(loop, whole, context) or (self._for_loop(loop, whole, context),)
         start, stop = whole.start + head, whole.stop - tail
@@ -280,6 +294,17 @@ class Loops:
             for bounds, known in slabs
             if not context.implies(bounds.start - bounds.stop)
         )
+
+    def _with_guards_first(self, loop: Node) -> Body:
+        """Tests all the rows of a gathered tile at once, so that its copies can share work."""
+        match loop:
+            case For(body=(If(test, copy, likely=True),), kind="unrolled"):
+                if test.arrays.isdisjoint(self.env.written):
+                    passed = Access(self.env.symbols.add_buffer("in_range", "int32", "private"))
+                    tests = (If(Op("not", (test,), "bool"), (Store(passed, Const(0, "int32")),)),)
+                    either = If(passed, (replace(loop, body=copy),), (replace(loop, kind="plain"),))
+                    return Store(passed, Const(1, "int32")), replace(loop, body=tests), either
+        return (loop,)
 
     def _peeled(self, loop: Repeat, whole: Range, context: Context) -> Body:
         """On a CPU, an innermost loop as its head, an interior that vectorises, and its tail.
@@ -414,6 +439,7 @@ class Loops:
         return self.env.machine.has_threads and all(
             s.serves
             and self.env.buffers[s.target.array].space == "local"
+            and not _is_gather(s)
             and not any(
                 loop.iname in atom.names and atom is not Var(loop.iname)
                 for subscript in s.target.index
@@ -430,3 +456,8 @@ class Loops:
             # A statement that was skipped might be the one that ends the loop.
             again = Op("and", (again, Op("not", (ERROR_CELL,), "bool")), "bool")
         return DoWhile(body, again, loop.scoped - {loop.flag_cell.array})
+
+
+def _is_gather(fill: Statement) -> bool:
+    source = as_copy(fill.value).source
+    return isinstance(source, Access) and not all(part.is_index for part in source.index)

@@ -135,7 +135,7 @@ def _in_range(values: Values, site: Site, axes: list[int]) -> Expr:
         else:
             # Read as unsigned, a negative subscript is too large as well.
             most = extent if values.context.implies(extent) else greatest([extent, Affine()])
-            sides = values.value(subscript), values.index(most)
+            sides = values.for_gathers.value(subscript), values.index(most)
             tests.append(Op("less", tuple(values.converted(s, "uint64") for s in sides), "bool"))
     unreached = [
         values.condition(negate(c)) for c in site.conditions if c not in values.context.conditions

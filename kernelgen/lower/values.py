@@ -10,6 +10,7 @@ from kernelgen.analysis.joins import dense_offset
 from kernelgen.analysis.ranges import Interval, box, interval, simplified
 from kernelgen.errors import REQUIREMENT_FAILED, DTypeError
 from kernelgen.ir.affine import Affine, affine, condition_of, replacement
+from kernelgen.ir.cached import cached
 from kernelgen.ir.dtypes import (
     INDEX,
     integer_range,
@@ -41,6 +42,7 @@ from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.primitives import signature
 from kernelgen.ir.primitives.tuples import ITEM_POSITIONS, item_of
 from kernelgen.ir.primitives.views import VIEWS
+from kernelgen.ir.records import replace
 from kernelgen.ir.reducers import REDUCER_OF_UPDATE, identity_items, not_admitted
 from kernelgen.ir.statement import Statement
 from kernelgen.ir.unfold import identity_update
@@ -77,6 +79,12 @@ class Values:
     @property
     def knl(self) -> Kernel:
         return self.symbols.knl
+
+    @cached
+    def for_gathers(self) -> "Values":
+        """With indices in digits, a compiler sees which rows share their entry of a table."""
+        context = replace(self.context, in_digits=True)
+        return self if self.context.in_digits else Values(self.symbols, context)
 
     def type_of(self, lowered: Expr) -> str:
         if isinstance(lowered, Access):
@@ -150,6 +158,8 @@ class Values:
         array, space = self.knl.named[access.array], self.buffers[access.array].space
         if all(s.is_index for s in access.index) and (dense := self._dense_offset(access)):
             return Access(access.array, (self.index(dense),))
+        if self.for_gathers is not self and not all(s.is_index for s in access.index):
+            return self.for_gathers.address(access)
         subscripts = [
             self.index(affine(s)) if s.is_index else self.converted(self.value(s), INDEX)
             for s in access.index

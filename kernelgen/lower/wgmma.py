@@ -81,8 +81,24 @@ def await_wgmma(env: Environment, launch: Launch) -> Launch:
 
     if not env.is_tensorized:
         return launch
-    body = _batched(_without_resets(env, launch.body))
+    body = _batched(_without_resets(env, rewrite_nodes(launch.body, partial(_loads_first, env))))
     return replace(launch, body=rewrite_nodes(body, add_waits))
+
+
+def _loads_first(env: Environment, loop: Node) -> Body | None:
+    """Loads into registers that follow a product start before it, so that they end under it."""
+    if not isinstance(loop, For) or not any(map(_is_only_wgmma, loop.body)):
+        return None
+
+    def is_early(at: int, node: Node) -> bool:
+        own = {name for name in node.arrays if env.buffers[name].space == "private"}
+        read = node.arrays - own
+        is_load = bool(own and read) and read.isdisjoint(env.written)
+        is_plain = all(isinstance(each, For | If | Store) for each in descendants((node,)))
+        return is_load and is_plain and own.isdisjoint(arrays_in(loop.body[:at]))
+
+    early = [node for at, node in enumerate(loop.body) if is_early(at, node)]
+    return (replace(loop, body=(*early, *(node for node in loop.body if node not in early))),)
 
 
 def _without_resets(env: Environment, body: Body) -> Body:

@@ -75,6 +75,8 @@ class _Pass:
         own = [statement for statement in draft.knl.statements if statement.id not in ids]
         last = next(s for s in reversed(own) if s.update and Rule in s.value.kinds)
         *self.blocks, self.step, self.row = last.inames[:-2]
+        self.merging = {s.inames[-1] for s in own if s.update and self.step not in s.inames}
+        """The loop over the pieces of a pass, if it has any."""
         own = [statement for statement in own if self.step in statement.inames]
         sums = [s for s in own if s.update and not isinstance(s.value, Access)]
         uses = nodes_of(Rule, *(s.value for s in own if not s.update))
@@ -185,6 +187,8 @@ def _on_tensor_cores(instruction: str, chain: Chain, machine: Machine, draft: Dr
     def recipe(draft: Draft) -> None:
         draft.comment("Tensor cores run the products, and all between them stays in registers.")
         fused.on_grid(draft, True)
+        for iname in fused.merging if chain.group else ():
+            draft.call(split_iname, iname, min(options["pieces"], 8), inner_tag="unr")
         loops = [fused.row]
         if rows > rows_each:
             loops = list(draft.cut(fused.row, "group", Part("own", rows_each)).values())

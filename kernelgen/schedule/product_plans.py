@@ -46,7 +46,7 @@ from kernelgen.transforms.rules import expand_subst, extract_subst
 _PIECES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)
 _SECTOR_BYTES = 32
 _GAIN_TO_JOIN = 0.95
-_MOST_NESTED_SUMS = 64
+_MOST_NESTED_SUMS = 96
 _MOST_SCRATCH_BYTES = 1 << 30
 
 
@@ -314,7 +314,8 @@ def _reshape(
         own = Part("own", plan.tiling.depth if shared == product.depth else 1)
         parts, before = draft.cut(shared, "step", Part("piece", pieces), own), draft.knl.named
         piece = parts.pop("piece")
-        inside = [*(iname for iname in product.reduced if iname != shared), *parts.values()]
+        others = (iname for iname in product.reduced if iname != shared and not product.is_nested)
+        inside = [*others, *parts.values()]
         draft.order([piece, *inside])
         # The partial sums are stored in the order of these loops.
         draft.order([product.left.along, product.right.along])

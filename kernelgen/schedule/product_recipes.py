@@ -7,17 +7,18 @@ from math import ceil
 from kernelgen.ir.affine import constant
 from kernelgen.ir.dtypes import itemsize
 from kernelgen.ir.expr import walk
-from kernelgen.ir.tags import INNERMOST
+from kernelgen.ir.tags import INNERMOST, UNROLLED
 from kernelgen.ir.variable import Temporary
 from kernelgen.lower.machine import Machine
 from kernelgen.schedule.draft import Draft, Part, Recipe
 from kernelgen.schedule.product_plans import plans_for
 from kernelgen.schedule.products import VECTOR_BYTES, Operand, Product, fill_of, lay_fastest, use_of
-from kernelgen.schedule.quantised import decode_on_tensor_cores
+from kernelgen.schedule.quantised import decode_on_tensor_cores, resident_blocks
 from kernelgen.schedule.tilings import Tiling
 from kernelgen.schedule.window_recipes import tile_windows
 from kernelgen.transforms.blocks import group_blocks, persistent_blocks
 from kernelgen.transforms.data import buffer_array
+from kernelgen.transforms.edges import zero_fill
 from kernelgen.transforms.layout import pad_array, set_temporary_address_space, tag_array_axes
 from kernelgen.transforms.loops import split_iname, tag_inames
 from kernelgen.transforms.pipeline import pipeline
@@ -88,6 +89,8 @@ def _tile(
     words = tiling.rows * tiling.columns * product.itemsize // (4 * tiling.threads)
     if overlaps and words <= _MOST_BUFFERED_WORDS:
         _load_results_together(draft, product)
+    if overlaps and tiling.instruction and product.is_nested:
+        _load_scales_first(draft, product)
     has_steps = product.length(product.reduced) > tiling.depth or tiling.via == "tma"
     if overlaps and has_steps:
         via = {"via": tiling.via} if tiling.instruction else {}
@@ -116,6 +119,18 @@ def _load_results_together(draft: Draft, product: Product) -> None:
             draft.call(tag_inames, ", ".join(f"{s.inames[-1]}:vec" for s in copies), force=True)
 
 
+def _load_scales_first(draft: Draft, product: Product) -> None:
+    """Those of each row's inner sums. They arrive while the tensor cores work."""
+    total, column = product.update.target.array, product.right.along
+    scaling = next(s for s in draft.knl.statements if total in s.value.arrays)
+    own = ",".join(iname for iname in scaling.inames if draft.knl.tags.get(iname) in UNROLLED)
+    for site in (s for s in product.region.sites if total in s.statement.value.arrays):
+        is_shared = column not in site.access.names
+        if is_shared and not site.writes and site.access.names & {*product.reduced}:
+            options = {"default_tag": "unr", "within": f"writes:{scaling.target.array}"}
+            draft.call(zero_fill, ",".join(draft.stage(site.access.array, own, "own", **options)))
+
+
 def _place_blocks(draft: Draft, product: Product, tiling: Tiling, machine: Machine) -> None:
     """These hold for all of a kernel's launches, or for all those with tensor cores."""
     down = ceil(product.length([product.left.along]) / tiling.rows)
@@ -125,7 +140,7 @@ def _place_blocks(draft: Draft, product: Product, tiling: Tiling, machine: Machi
     if product.region.repeated or not (tiling.instruction and is_busy):
         return
     if tiling.decodes:
-        draft.call(persistent_blocks, min(machine.local_bytes // tiling.local_bytes(2), 4) or 1)
+        draft.call(persistent_blocks, resident_blocks(tiling, machine))
         return
     if min(down, across) > (1 if tiling.via == "tma" else _BAND // 2):
         draft.call(group_blocks, _BAND)

@@ -14,12 +14,14 @@ from kernelgen.ir.evaluate import evaluate
 from kernelgen.ir.tags import UNROLLED
 from kernelgen.lower.machine import WARP, Machine
 from kernelgen.schedule.draft import Draft, Part
+from kernelgen.schedule.judge import Judge
 from kernelgen.schedule.products import Operand, Product, fill_of, lay_fastest
 from kernelgen.schedule.tilings import LATENCY, Problem, Tiling, memory_cycles
 from kernelgen.transforms.data import add_prefetch
 from kernelgen.transforms.pipeline import pipeline
 from kernelgen.transforms.swizzle import swizzle
 from kernelgen.transforms.tensorize import tensorize
+from kernelgen.transforms.weights import round_weights
 
 _SIDE = 128
 """Of a tile on which arrays are compared."""
@@ -29,6 +31,15 @@ _DECODED, _TERMS = 28, {"wgmma": 1800, "mma": 700}
 _BUSY_WARPS = 16
 _CHUNK = 128
 """The terms that are decoded at a time."""
+
+
+def with_weights_rounded(draft: Draft, judge: Judge) -> Draft:
+    def recipe(draft: Draft) -> None:
+        if round_weights(draft.knl) is not draft.knl:
+            draft.comment("Quantised weights become one factor for the tensor cores.")
+            draft.call(round_weights)
+
+    return (judge.machine.capability >= 80 and judge.attempt(draft, [recipe])) or draft
 
 
 def _bits(product: Product, operand: Operand, site: Site) -> float:
@@ -71,6 +82,12 @@ def _ways(machine: Machine) -> list[tuple[str, int, Literal["async", "tma"]]]:
     return [("mma", 4, "async")]
 
 
+def resident_blocks(tiling: Tiling, machine: Machine) -> int:
+    """Any more would leave a thread too few registers."""
+    by_registers = _BUSY_WARPS * WARP // tiling.threads
+    return max(min(machine.local_bytes // tiling.local_bytes(2), by_registers), 1)
+
+
 def decoding_cycles(problem: Problem, tiling: Tiling, machine: Machine) -> float:
     assert tiling.decodes and tiling.instruction
     at, bits = tiling.decodes
@@ -78,7 +95,7 @@ def decoding_cycles(problem: Problem, tiling: Tiling, machine: Machine) -> float
         problem.batch * ceil(problem.rows / tiling.rows) * ceil(problem.columns / tiling.columns)
     )
     each, steps = ceil(blocks / machine.multiprocessors), ceil(problem.depth / tiling.depth)
-    together = min(each, machine.local_bytes // tiling.local_bytes(2))
+    together = min(each, resident_blocks(tiling, machine))
     decoded = tiling.depth * (tiling.rows, tiling.columns)[at]
     step = (
         decoded / _DECODED
@@ -90,7 +107,7 @@ def decoding_cycles(problem: Problem, tiling: Tiling, machine: Machine) -> float
     on_chip = each * (problem.repeats * steps * step + stores) + ceil(each / together) * 2 * LATENCY
     weights = problem.batch * problem.repeats * problem.depth * (problem.rows, problem.columns)[at]
     stored = problem.bytes - weights * (2 - bits / 8)
-    return max(on_chip, memory_cycles(stored, machine)) + 0.1 * on_chip
+    return float(max(on_chip, memory_cycles(stored, machine)) + 0.1 * on_chip)
 
 
 def decode_on_tensor_cores(

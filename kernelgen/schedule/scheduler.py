@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from textwrap import indent
 from typing import Any
 
@@ -34,6 +35,7 @@ from kernelgen.schedule.gpu_recipes import gpu_recipes
 from kernelgen.schedule.judge import Judge
 from kernelgen.schedule.normalise import LAST_NORMALISERS, NORMALISERS
 from kernelgen.schedule.product_plans import join_products
+from kernelgen.schedule.quantised import with_weights_rounded
 from kernelgen.schedule.replication import compute_once
 
 Scheduler = Callable[[Kernel, Any, Mapping[str, int]], Kernel]
@@ -78,8 +80,13 @@ def autoschedule(
 
 @collector_paused()
 def drafted(
-    knl: Kernel, device: Any, sizes: Mapping[str, Any] | None, parameters: Mapping[str, int]
+    knl: Kernel,
+    device: Any,
+    sizes: Mapping[str, Any] | None,
+    parameters: Mapping[str, int],
+    is_part: bool = False,
 ) -> Draft:
+    """The steps for a kernel that `is_part` of another are to be made on that one."""
     for iname, tag in require_kernel(knl).tags.items():
         raise TransformError(
             f"autoschedule takes a plain kernel, but the loop '{iname}' is tagged {tag} already."
@@ -89,8 +96,11 @@ def drafted(
     plan(knl, machine)
     judge = Judge(knl, machine, hints, {} if machine.has_threads else _dtypes_in(knl, sizes))
     draft = Draft(knl, parameters)
-    if fused := with_chains_fused(draft, judge, lambda rest: drafted(rest, device, hints, {})):
+    rest = partial(drafted, device=device, sizes=hints, parameters={}, is_part=True)
+    if fused := with_chains_fused(draft, judge, rest):
         return replace(fused, refusals=tuple(judge.refusals))
+    if not is_part:
+        draft = with_weights_rounded(draft, judge)
     for normalise in NORMALISERS:
         draft = normalise(draft, judge)
     refused, joined = len(judge.refusals), join_products(draft, judge)

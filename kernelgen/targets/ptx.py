@@ -12,9 +12,10 @@ from kernelgen.lower.intrinsics import (
     FmaPair,
     InitStages,
     LoadMatrices,
+    MaskPair,
     Multiply,
     Pack,
-    PackFields,
+    PickBytes,
     ProxyFence,
     Queue,
     RefillStage,
@@ -183,12 +184,15 @@ _PACK_BYTES = _function(
     f"unsigned *word, {', '.join(f'unsigned char {byte}' for byte in 'abcd')}",
     "*word = a | b << 8 | c << 16 | (unsigned)d << 24;",
 )
-_PACK_FIELDS = _function(
-    "pack_fields",
-    "unsigned *word, int low, int high, int selector, unsigned mask, unsigned bits",
-    """
-    asm("{ .reg .b32 both; prmt.b32 both, %1, %2, %3; lop3.b32 %0, both, %4, %5, 0xea; }"
-      : "=r"(*word) : "r"(low), "r"(high), "r"(selector), "r"(mask*0x10001), "r"(bits*0x10001));""",
+_PICK_BYTES = _function(
+    "pick_bytes",
+    "unsigned *word, unsigned low, unsigned high, int selector",
+    'asm("prmt.b32 %0, %1, %2, %3;" : "=r"(*word) : "r"(low), "r"(high), "r"(selector));',
+)
+_MASK_PAIR = _function(
+    "mask_pair",
+    "unsigned *word, unsigned mask, unsigned bits",
+    'asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(*word) : "r"(mask*0x10001), "r"(bits*0x10001));',
 )
 _TRANSPOSE_QUAD = _function(
     "transpose_quad",
@@ -332,8 +336,10 @@ class Ptx:
                 return call(_PACK_BYTES, at(register), *elements)
             case Pack(register, elements, _, rounding):
                 return call(_rounded_pack(rounding) if rounding else _PACK, at(register), *elements)
-            case PackFields(register, fields, selector, mask, bits):
-                return call(_PACK_FIELDS, at(register), *fields, selector, hex(mask), hex(bits))
+            case PickBytes(register, words, selector):
+                return call(_PICK_BYTES, at(register), *words, selector)
+            case MaskPair(register, mask, bits):
+                return call(_MASK_PAIR, at(register), hex(mask), hex(bits))
             case FmaPair(register, factors, addends, dtype):
                 return call(_fma_pair(dtype), at(register), *factors, *addends)
             case SetRegisters(count, is_more):

@@ -9,6 +9,7 @@ from kernelgen.ir.expr import Access, Var, replacer
 from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.reducers import is_ordered
 from kernelgen.ir.statement import WRITE, Loop, Statement, rewrite_statements
+from kernelgen.ir.variable import Accumulator
 from kernelgen.transforms.lookup import Names, find_inames, new_name
 from kernelgen.transforms.loops import static_span
 from kernelgen.transforms.reductions import loops_reduced_by, split_off_partial_result
@@ -54,8 +55,12 @@ def hoist_reduction(knl: Kernel, inames: Names, out_of: Names, suffix: str = "_a
     position = next(at for at, s in enumerate(knl.statements) if s.update and s.target is stored)
     knl, position = split_off_partial_result(knl, position, kept)
     store, running = knl.statements[position], knl.statements[position].value
-    nest = [*(s for s in knl.statements if s.target is running), replace(store, effect=WRITE)]
-    rest = [s for s in knl.statements if s.target not in (running, stored)]
+    # The sums in its terms go with it.
+    inner = [name for name in update.value.arrays if isinstance(knl.named[name], Accumulator)]
+    inner = [name for name in inner if {*named} <= {*knl.writers_of(name)[0].inames}]
+    nest = [s for s in knl.statements if s.target is running or s.target.array in inner]
+    rest = [s for s in knl.statements if s not in nest and s.target is not stored]
+    nest.append(replace(store, effect=WRITE))
     start = [s.loops[: depth + 1] for s in rest].index(update.loops[: depth + 1])
     # The pieces of the reduction are the slowest axes.
     copied.sort(key=lambda iname: iname in update.target.names)
@@ -63,7 +68,8 @@ def hoist_reduction(knl: Kernel, inames: Names, out_of: Names, suffix: str = "_a
     index = tuple((variable(iname) - each.start).expr for iname, each in spans.items())
     cell = Access(stored.array, index, tuple(map(Var, update.inames[:depth])))
     in_array = replacer({stored: cell})
-    names = {iname: new_name(knl, iname + suffix, iname) for iname in update.inames[depth:]}
+    own = dict.fromkeys(iname for s in (update, *nest) for iname in s.inames[depth:])
+    names = {iname: new_name(knl, iname + suffix, iname) for iname in own}
     renamed = loop_renamer(names)
     moved = rewrite_statements(nest, lambda expr: renamed(in_array(expr)))
     rest = list(rewrite_statements(rest, in_array))
