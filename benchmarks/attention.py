@@ -4,6 +4,7 @@ import argparse
 import ctypes
 import subprocess
 import tempfile
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from time import perf_counter
@@ -16,6 +17,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import kernelgen as kg
 from benchmarks.measure import check, race
+from kernelgen.lower.machine import MACHINES
 
 DEVICE, DTYPE = ("cuda", "bfloat16") if torch.cuda.is_available() else ("cpu", "float32")
 TOKENS = 16 * 16384 if DEVICE == "cuda" else 8192
@@ -63,9 +65,11 @@ ON_A_GPU = {
     "window": Case(window=1024),
     "soft cap": Case(score="30*tanh(s/30)"),
     "position bias": Case(score="s + (j - i)/64"),
+    "scores near 200": Case(window=1000, score="s + 200"),
     "shared key heads": Case(group=4),
     "training": Case(causal=False, way="backward"),
     "training causal": Case(way="backward"),
+    "mma.sync": Case(causal=False, way="mma"),
     "exported": Case(way="export"),
 }
 ON_A_CPU = {"2048": Case(2048, causal=False), "2048 causal, head 64": Case(2048, 64)}
@@ -83,13 +87,11 @@ def kernel(case):
     return kg.add_dtypes(knl, {"q,k,v,o": DTYPE})
 
 
-def in_float64(case, q, k, v):
+def in_float64(case, q, k, v, rows=256):
     """The last rows of the last head."""
-    i, j = (
-        torch.arange(case.length, device=DEVICE)[-256:, None],
-        torch.arange(case.length, device=DEVICE),
-    )
-    s = case.score_mod(q[-1, -256:].double() @ k[-1].double().T * case.head**-0.5, 0, 0, i, j)
+    j = torch.arange(case.length, device=DEVICE)
+    i = j[-rows:, None]
+    s = case.score_mod(q[-1, -rows:].double() @ k[-1].double().T * case.head**-0.5, 0, 0, i, j)
     return s.masked_fill(~case.is_kept(i, j), -torch.inf).softmax(-1) @ v[-1].double()
 
 
@@ -129,7 +131,8 @@ def measure(name, case):
         torch.randn(shape, device=DEVICE, dtype=getattr(torch, DTYPE)) for shape in shapes
     )
     args, start = {"q": q, "k": k, "v": v, "o": o}, perf_counter()
-    kg.generate_source(knl := kg.autoschedule(kernel(case), DEVICE), "cuda" if q.is_cuda else "c")
+    machine = replace(MACHINES["cuda"], capability=80) if case.way == "mma" else DEVICE
+    kg.generate_source(knl := kg.autoschedule(kernel(case), machine), "cuda" if q.is_cuda else "c")
     seconds, rivals = perf_counter() - start, peers(case, q, k, v)
     ours = partial(kg.compile(knl, DEVICE), **args)
     if case.way == "export":
@@ -144,8 +147,9 @@ def measure(name, case):
 
         ours = trained(partial(layer, q=q, k=k, v=v))
         rivals = {rival: trained(forward) for rival, forward in rivals.items()}
-        for got, wanted in zip(ours(), next(iter(rivals.values()))(), strict=True):
-            check(name, got, wanted, 2**-5)
+        exact = torch.autograd.grad(in_float64(case, q, k, v, case.length), leaves, o[-1].double())
+        for got, wanted in zip(ours(), exact, strict=True):
+            check(name, got[-1], wanted[-1], 2**-6)
     ratios = (f"{race(ours, f, DEVICE).speedup:.2f} of {rival}" for rival, f in rivals.items())
     print(f"{name}: {', '.join(ratios)}; from text to source in {seconds:.1f} s", flush=True)
 

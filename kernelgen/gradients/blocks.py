@@ -13,7 +13,6 @@ from kernelgen.ir.affine import (
     condition_of,
     split_convex,
     variable,
-    with_tidy_subscripts,
     within,
 )
 from kernelgen.ir.expr import (
@@ -27,7 +26,6 @@ from kernelgen.ir.expr import (
     all_of,
     lazy_children,
     nodes_of,
-    rewriter,
 )
 from kernelgen.ir.kernel import Namer
 from kernelgen.ir.source import Assign, Block, For, If, Line, Node, While, assignments
@@ -154,7 +152,7 @@ def with_own_names(block: Block, namer: Namer, ids: Namer, outer: Mapping[str, s
         own = [node.iname] if isinstance(node, For) else []
         own += (i for each in nodes_of(Reduce, *source.expressions(node)) for i in each.inames)
         names = {**outer, **{iname: namer.name(stem_of(iname)) for iname in dict.fromkeys(own)}}
-        node = source.with_expressions(node, partial(with_loops_renamed, names))
+        node = source.with_expressions(node, partial(source.with_inames_renamed, names))
         if isinstance(node, Assign):
             node = replace(node, id=ids.name(node.target.array))
         elif isinstance(node, For):
@@ -162,19 +160,6 @@ def with_own_names(block: Block, namer: Namer, ids: Namer, outer: Mapping[str, s
         return source.with_bodies(node, lambda body, _: with_own_names(body, namer, ids, names))
 
     return tuple(map(named, block))
-
-
-def with_loops_renamed(names: Mapping[str, str], expr: Expr) -> Expr:
-    """Those of its reductions too."""
-
-    def rename(node: Expr) -> Expr:
-        if isinstance(node, Reduce):
-            return Reduce(node.op, tuple(names[i] for i in node.inames), node.domains, node.body)
-        if isinstance(node, Var):
-            return Var(names.get(node.name, node.name))
-        return with_tidy_subscripts(node)
-
-    return rewriter(rename)(expr)
 
 
 def stem_of(name: str) -> str:

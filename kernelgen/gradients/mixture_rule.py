@@ -7,14 +7,13 @@ chain of products that `fuse_reductions` can tile. The ordinary rules go on from
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 from itertools import starmap
 from typing import NamedTuple
 
 from kernelgen.analysis.ranges import implies, project
 from kernelgen.frontend.assembly import rebuilt, unscheduled
 from kernelgen.gradients.activity import find_varied
-from kernelgen.gradients.blocks import in_loops, over_box, with_loops_renamed
+from kernelgen.gradients.blocks import in_loops, over_box
 from kernelgen.gradients.derivatives import find_shares, find_sources
 from kernelgen.gradients.gathers import loop_domains, only_if
 from kernelgen.gradients.mixtures import Mixture, find_mixture
@@ -95,14 +94,7 @@ class MixtureRule:
         loops += (iname for reduction in reductions for iname in reduction.inames)
         stems = {i: "j" if i == TERM else i.strip(BOUND + "_") for i in dict.fromkeys(loops)}
         new = {iname: self.names.name(stem) for iname, stem in stems.items()}
-
-        def rename_loop(node: source.Node) -> source.Node:
-            if isinstance(node, source.For):
-                return source.For(new[node.iname], node.domain, node.body, node.line)
-            return node
-
-        block = source.rewritten(block, partial(with_loops_renamed, new))
-        return source.with_nodes_changed(block, rename_loop)
+        return source.with_loops_renamed(block, new)
 
     def along(self, iname: str) -> Expr:
         """The domain of a loop over a row's terms, or over a term's rows."""

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count, groupby
 
-from kernelgen.gradients.blocks import in_loops, over_box, with_each, with_loops_renamed
+from kernelgen.gradients.blocks import in_loops, over_box, with_each
 from kernelgen.gradients.definitions import Definition, element_of
 from kernelgen.gradients.gathers import axis_names, loop_domains
 from kernelgen.ir import source
@@ -157,7 +157,7 @@ class _Writer:
 
     def _rename(self, expr: Expr, names: Mapping[str, str]) -> Expr:
         as_scalars = access_rewriter(self._scalars, lambda element, _: Access(element.array))
-        return with_loops_renamed(names, as_scalars(expr))
+        return source.with_inames_renamed(names, as_scalars(expr))
 
     def _assign(
         self, target: Access, value: Expr, names: Mapping[str, str], atomic: bool = False

@@ -1,12 +1,24 @@
 """The program as it was written: what a kernel means, whatever its schedule."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from kernelgen.errors import KernelgenError
-from kernelgen.ir.expr import Access, Expr, Op, Rewriter, negate, reduced_inames
+from kernelgen.ir.affine import with_tidy_subscripts
+from kernelgen.ir.expr import (
+    Access,
+    Expr,
+    Op,
+    Reduce,
+    Rewriter,
+    Var,
+    negate,
+    reduced_inames,
+    rewriter,
+)
 from kernelgen.ir.records import replace
 from kernelgen.ir.variable import Variable
 
@@ -186,3 +198,26 @@ def with_nodes_changed(block: Block, change: Callable[[Node], Node]) -> Block:
 
 def rewritten(block: Block, rewrite: Rewriter) -> Block:
     return with_nodes_changed(block, lambda node: with_expressions(node, rewrite))
+
+
+def with_inames_renamed(names: Mapping[str, str], expr: Expr) -> Expr:
+    """Those of its reductions too."""
+
+    def rename(node: Expr) -> Expr:
+        if isinstance(node, Reduce):
+            inames = tuple(names.get(iname, iname) for iname in node.inames)
+            return Reduce(node.op, inames, node.domains, node.body)
+        if isinstance(node, Var):
+            return Var(names.get(node.name, node.name))
+        return with_tidy_subscripts(node)
+
+    return rewriter(rename)(expr)
+
+
+def with_loops_renamed(block: Block, names: Mapping[str, str]) -> Block:
+    def rename(node: Node) -> Node:
+        if isinstance(node, For):
+            return For(names.get(node.iname, node.iname), node.domain, node.body, node.line)
+        return node
+
+    return with_nodes_changed(rewritten(block, partial(with_inames_renamed, names)), rename)

@@ -21,6 +21,7 @@ from kernelgen.ir.affine import Affine, variable
 from kernelgen.ir.dtypes import widened
 from kernelgen.ir.evaluate import evaluate
 from kernelgen.ir.expr import TRUE, Access, Const, Expr, Op, fold, is_op
+from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.statement import Loop, Statement
 from kernelgen.ir.tags import THREAD_AXES
 from kernelgen.ir.variable import Accumulator
@@ -74,6 +75,8 @@ def find_sums(placement: Placement, dtypes: Mapping[str, str], machine: Machine)
     knl, sums = placement.knl, {}
     additions: dict[str, list[Statement]] = defaultdict(list)
     for statement in knl.statements:
+        if _mends_a_product(knl, statement):
+            continue
         if widened(dtypes[statement.target.array]) in ("float32", "complex64"):
             if (addition := as_addition(statement)).update == "add":
                 additions[statement.target.array].append(addition)
@@ -92,6 +95,14 @@ def find_sums(placement: Placement, dtypes: Mapping[str, str], machine: Machine)
                 is_long = counter.is_long(statements, terms.per_cell(store))
                 sums[origin] = Sum(is_long, False, False, frozenset([name]))
     return sums
+
+
+def _mends_a_product(knl: Kernel, statement: Statement) -> bool:
+    """Whether it redoes a fused sum of tensor cores after a NaN. That has their room for terms."""
+    if not (knl.schedule.restated and statement.conditions):
+        return False
+    products = {s.target.array for s in knl.statements if s.mma}
+    return any(products & s.reads for s in knl.writers_of(statement.target.array))
 
 
 def find_integer_sums(placement: Placement) -> dict[str, Expr]:

@@ -81,6 +81,9 @@ def asynchronous_rings(
         tile, launch = buffers[ring.tile.name], proof.sync.launch_of(ring.fill)
         if (placement.space(ring.source), tile.space) != ("global", "local"):
             continue
+        if tile.dtype != buffers[ring.source].dtype:
+            # The tile rounds for tensor cores what is stored unrounded, and that takes threads.
+            continue
         taken[launch] += tile.element_count * itemsize(tile.dtype)
         if ring.tile.element_count.terms or taken[launch] > machine.local_bytes:
             continue

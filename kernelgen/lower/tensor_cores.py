@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import cast
 
 import numpy as np
 
 from kernelgen.check.checker import Proof
 from kernelgen.check.fit import Fit, Operand
 from kernelgen.errors import DeviceError
-from kernelgen.ir.affine import Affine, affine, constant, substitution
+from kernelgen.ir.affine import Affine, affine, constant, substitution, variable
 from kernelgen.ir.dtypes import itemsize
 from kernelgen.ir.expr import Access, Const, Expr, Op, Var
 from kernelgen.ir.instruction import Instruction
@@ -129,8 +130,9 @@ def _product_code(env: Environment, task: TensorCoreTask, context: Context) -> B
         if held := env.fragments.get(operand.corner.array):
             factors[matrix] = Access(held.tile, (*map(Var, held.loops), number(0)))
         elif fit.instruction.layout(matrix):
-            fragment = _Fragment(env, values, fit, matrix)
-            loads += unrolled(fragment.loops, fragment.loads())
+            in_digits = env.values(replace(values.context, in_digits=True))
+            fragment = _Fragment(env, in_digits, fit, matrix)
+            loads += fragment.by_ldmatrix() or unrolled(fragment.loops, fragment.loads())
             factors[matrix] = fragment.register(0)
         else:
             factors[matrix] = values.address(operand.corner)
@@ -184,9 +186,6 @@ class _Fragment:
         return Access(self.name, (*map(Var, self.loops), number(at)))
 
     def loads(self) -> Iterator[Node]:
-        if ldmatrix := self._as_ldmatrix():
-            yield ldmatrix
-            return
         packing, line = self.instruction.packing, self.fit.statement.line
         for at in range(self.count):
             elements = tuple(self._element(packing * at + part) for part in range(packing))
@@ -202,7 +201,7 @@ class _Fragment:
             return Op(rounding, (element,), self.instruction.dtype)
         return element
 
-    def _as_ldmatrix(self) -> LoadMatrices | None:
+    def by_ldmatrix(self) -> Body | None:
         """Each eighth of a warp points at eight rows of 16 bytes, which must be aligned."""
         fastest = self.operand.axis_along(self.tile.axis_order[-1])
         suits = self.count in (1, 2, 4) and _suits_ldmatrix(self.instruction, self.matrix)
@@ -219,10 +218,15 @@ class _Fragment:
         column = affine(row.index[self.tile.axis_order[-1]])
         if column % run != Affine() or self.values.offset(row) % run != Affine():
             return None
+        loops, first, count = dict(self.loops), self.register(0), self.count
+        if count == 2 and loops and len(loops[last := [*loops][-1]]) % 2 == 0:
+            # One instruction loads two pieces, for which each half of the warp points at one.
+            loops[last], count, even = range(len(loops[last]) // 2), 4, 2 * variable(last)
+            row = cast(Access, substitution({last: even + lane // (WARP // 2)})(row))
+            first = Access(self.name, (*first.index[:-2], self.values.index(even), number(0)))
         line, transposed = self.fit.statement.line, fastest != "k"
-        return LoadMatrices(
-            self.register(0), self.values.address(row), self.count, transposed, line
-        )
+        load = LoadMatrices(first, self.values.address(row), count, transposed, line)
+        return unrolled(loops, [load])
 
 
 @cache

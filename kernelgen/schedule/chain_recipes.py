@@ -133,8 +133,6 @@ class _Pass:
             *strides, last = (s * itemsize(array.dtype or "float32") for s in array.element_strides)
             if last.terms or last.const > 8 or any(stride % 16 != Affine() for stride in strides):
                 continue
-            if isinstance(array, UserTemporary):
-                draft.call(set_temporary_address_space, array.name, "global")
             name, outer = draft.name(rule.replace("_padded", "_tile")), [*self.blocks, self.step]
             options = {"temporary_name": name, "precompute_outer_inames": ",".join(outer)}
             draft.call(precompute, rule, ",".join([*rows, self.products[0].column]), **options)
@@ -166,14 +164,15 @@ def _on_tensor_cores(instruction: str, chain: Chain, machine: Machine, draft: Dr
     rows_each, scores = 64 if by_groups else 16, len(chain.fusion.inner_reductions)
     is_small = (chain.all_rows or inf) < _ROWS_TO_FILL_A_GPU or (chain.row_count or inf) <= 64
     # With short rows, two small blocks fit a multiprocessor, and cover each other's waits.
-    is_small = is_small or (by_groups and depth + width <= 128)
+    is_small = is_small or not by_groups or depth + width <= 128
     rows = draft.choose("group", 64 if is_small else 128, 64, 128, 192)
     # A thread holds half as many registers as a row has results and scores.
-    tile = draft.choose("tile", 128 if by_groups and width + 128 * scores <= 256 else 64, 64, 128)
+    is_wide = by_groups and width + 128 * scores <= (256 if chain.fusion.maximum else 384)
+    tile = draft.choose("tile", 128 if is_wide else 64, 64, 128)
     room = (machine.local_bytes - 1024) // 2 - rows * depth
     fetched = depth + _total(chain.other_columns, 32)
     # A tile that serves two products is held for long, so its ring needs more stages.
-    is_deep = fetched < depth + width and 4 * tile * (fetched + 8) <= room
+    is_deep = by_groups and fetched < depth + width and 4 * tile * (fetched + 8) <= room
     stages = draft.choose("stages", 4 if is_deep else 2, 2, 3)
     while tile > 16 and stages * tile * fetched > room:
         tile //= 2
@@ -203,6 +202,10 @@ def _on_tensor_cores(instruction: str, chain: Chain, machine: Machine, draft: Dr
         draft.call(tensorize, "; ".join(dict.fromkeys(triples)), instruction)
         fills = [s for s in draft.knl.statements if s.target.array in changing]
         boxes = [fill.target.array for fill in fills if by_groups and _is_box(fill)]
+        sources = {name for fill in fills if fill.target.array in boxes for name in fill.reads}
+        for name in sorted(sources.difference(draft.knl.spaces)):
+            if isinstance(draft.knl.named[name], UserTemporary):
+                draft.call(set_temporary_address_space, name, "global")
         for via, tiles in (("tma", boxes), ("async", [t for t in changing if t not in boxes])):
             if tiles:
                 draft.call(pipeline, ",".join(tiles), stages, via=via)

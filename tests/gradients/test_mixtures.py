@@ -5,10 +5,13 @@ from functools import partial
 import numpy as np
 import pytest
 from gradients.differences import assert_matches_differences
-from ml_dtypes import bfloat16
 from support import imported
 
 import kernelgen as kg
+from kernelgen.ir.evaluate import evaluate
+from kernelgen.lower.host import Variant
+from kernelgen.lower.lower import lower
+from kernelgen.lower.machine import MACHINES
 
 H, T = 2, 70
 FORMULA = """
@@ -145,13 +148,16 @@ def test_other_stores_to_the_output(first, last):
 
 @pytest.mark.slow
 def test_each_pass_runs_on_tensor_cores(gpu):
-    knl, args, seed = case("causal", bfloat16, 32)
-    backward = kg.autoschedule(kg.grad(knl, "q,k,v"), gpu, group=128)
+    knl, args, seed = case("shared_keys_as_values", np.float16, 32)
+    backward = kg.autoschedule(kg.grad(knl, "q,k"), gpu, group=128)
     assert sum(bool(statement.mma) for statement in backward.statements) == 2 + 3 + 4
-    # Each pass fetches two matrices, however many products read them; the last three vectors too.
-    assert len(backward.pipelines) == 2 + 2 + 2 + 3
+    # A matrix is fetched once, however many products read it. The last pass takes vectors too.
+    assert len(backward.pipelines) == 1 + 1 + 2 + 3
     got = kg.compile(backward, gpu)(**args, d_o=seed)
-    assert_close([got.d_q, got.d_k, got.d_v], by_torch("causal", args, seed), 1e-2)
+    assert_close([got.d_q, got.d_k], by_torch("shared_keys_as_values", args, seed), 2e-3)
+    # Only the tensor cores' own sums count as long, and not those that mend them after a NaN.
+    long_sums = lower(backward, MACHINES["cuda"], Variant()).long_sums
+    assert not any(evaluate(is_long, {"H": H, "T": 1 << 15}) for is_long in long_sums.values())
 
 
 @pytest.mark.slow

@@ -41,6 +41,11 @@ def formula(score=f"{DOT}/8", v="v[h,j,e]"):
     return FORMULA.format(score=score, v=v)
 
 
+UNROUNDED = """
+    for h, i, d
+        <> part[h,i,d] = k[h,i,d]/7
+        <bfloat16> values[h,i,d] = v[h,i,d] + float32(part[h,i,d]) - k[h,i,d]/7
+    end""" + formula("sum(d, q[h,i,d]*part[h,j,d])", "values[h,j,e]")
 CASES = {
     "causal": ("j<=i", formula(), lambda s, a: softmax(s / 8, COLUMN <= ROW)),
     "window_with_cap": (
@@ -61,6 +66,7 @@ CASES = {
         lambda s, a: softmax(-4 * s, COLUMN >= ROW),
     ),
     "nests": ("j<=i", NESTS, lambda s, a: softmax(s / 8, COLUMN <= ROW)),
+    "unrounded_keys": ("j<=i", UNROUNDED, lambda s, a: softmax(s / 7, COLUMN <= ROW)),
     "pair": ("j<T", PAIR, lambda s, a: np.maximum(s, 0) / 64),
 }
 
@@ -96,7 +102,10 @@ def test_on_tensor_cores_in_one_launch(name, gpu):
     knl = kernel(bounds, text, "bfloat16")
     fast = kg.autoschedule(knl, gpu)
     source = kg.generate_source(fast, "cuda")
-    assert source.count("__global__") == 1 + (name == "nests") and "ptx::pack_bf16" in source
+    assert (
+        source.count("__global__") == 1 + (name in ("nests", "unrounded_keys"))
+        and "ptx::pack_bf16" in source
+    )
     args = arguments(knl, bfloat16)
     assert_close(kg.compile(fast, gpu)(**args), expected(weights, args))
 

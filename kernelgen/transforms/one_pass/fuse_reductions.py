@@ -7,9 +7,8 @@ from kernelgen.check.equivalence.specification import Assignment, assignments_in
 from kernelgen.errors import TransformError
 from kernelgen.frontend.assembly import rebuilt
 from kernelgen.ir import source
-from kernelgen.ir.affine import substitution
 from kernelgen.ir.dtypes import HALVES
-from kernelgen.ir.expr import Access, Reduce, Var, nodes_of
+from kernelgen.ir.expr import Access, Reduce, nodes_of
 from kernelgen.ir.kernel import Kernel, Namer
 from kernelgen.ir.propagation import with_indices_propagated
 from kernelgen.ir.records import replace
@@ -168,14 +167,7 @@ def _named_apart(fused: source.Block, rest: source.Block, names: Namer) -> sourc
     """The pass shares no loop's name with the rest, since a tag goes by the name."""
     own = sorted({node.iname for node in source.nodes(fused) if isinstance(node, source.For)})
     new = {iname: names.name(iname) for iname in own if iname in _loops_in(rest)}
-    block = source.rewritten(fused, substitution({old: Var(name) for old, name in new.items()}))
-
-    def renamed(node: source.Node) -> source.Node:
-        if isinstance(node, source.For):
-            return replace(node, iname=new.get(node.iname, node.iname))
-        return node
-
-    return source.with_nodes_changed(block, renamed)
+    return source.with_loops_renamed(fused, new)
 
 
 def without_replaced(body: source.Block, fusion: Fusion, fused: source.Block) -> source.Block:

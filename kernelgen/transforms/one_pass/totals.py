@@ -269,6 +269,8 @@ class Totals:
                 later += ((each, power) for each in rest)
         if rate < 0 or len(references) > 1:
             raise Unfit("an exponential must fall as the maximum rises")
+        # The 1 of `1/total` would pass for a weight, which float16 might not hold.
+        weights = [each for each in weights if each[0] is not Const(1)]
         if len(weights) + len(columns) > 2 and dtype:
             # A constant factor would keep the others off the tensor cores.
             later += (each for each in weights if TERM not in each[0].names)

@@ -19,9 +19,9 @@ __device__ inline void load_matrices_x4(unsigned *to, const void *row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared(row)) : "memory");
 }
-__device__ inline void load_matrices_x2_transposed(unsigned *to, const void *row) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
-    : "=r"(to[0]), "=r"(to[1]) : "r"(shared(row)) : "memory");
+__device__ inline void load_matrices_x4_transposed(unsigned *to, const void *row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+    : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared(row)) : "memory");
 }
 __device__ inline void mma_m16n8k16_f16(float *d, const unsigned *a, const unsigned *b) {
   asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, "
@@ -161,8 +161,8 @@ kg_matmul(
           ptx::load_matrices_x4(&a_tile_fragment[i_own_piece][0], &a_tile[k_outer % 4][0][64*i_group + 16*i_own_piece + 8*(lane/8 % 2) + lane % 8][(16*k_inner_piece + 8*(lane/8/2)) ^ (8*(lane % 8/2))]);
         unsigned b_tile_fragment[8][2];
         #pragma unroll
-        for (int j_own_piece = 0; j_own_piece < 8; ++j_own_piece)
-          ptx::load_matrices_x2_transposed(&b_tile_fragment[j_own_piece][0], &b_tile[k_outer % 4][j_group][16*k_inner_piece + 8*(lane/8 % 2) + lane % 8][(8*j_own_piece) ^ (8*(lane % 8))]);
+        for (int j_own_piece = 0; j_own_piece < 4; ++j_own_piece)
+          ptx::load_matrices_x4_transposed(&b_tile_fragment[2*j_own_piece][0], &b_tile[k_outer % 4][j_group + j_own_piece/4][16*k_inner_piece + 8*(lane/8 % 2) + lane % 8][(16*(j_own_piece % 4) + 8*(lane/16)) ^ (8*(lane % 8))]);
         #pragma unroll
         for (int i_own_piece = 0; i_own_piece < 4; ++i_own_piece) {
           #pragma unroll
