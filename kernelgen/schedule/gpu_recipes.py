@@ -30,6 +30,8 @@ _RESIDENT_THREADS = 2048
 _ROUNDS = 4
 """A thread keeps so many loads in flight."""
 _LONG_ROUNDS = 16
+_MANY_COLUMNS = 4096
+"""With a thread for each, their waits for memory cost less than a shared scan's strided reads."""
 _TILE_BYTES = 16 << 10
 """The local memory for a block's transposed tiles, which leaves room for several blocks."""
 _MOST_PLANES = 64
@@ -73,7 +75,7 @@ def shared_scan(region: Region) -> str | None:
     for iname in (iname for iname in survey.scans if iname in region.band):
         others = [other for other in region.band if other != iname]
         is_fastest = region.by_contiguity(region.band)[-1] == iname
-        if survey.extents[iname] > WARP and (is_fastest or survey.points(others) < 8 * WARP):
+        if survey.extents[iname] > WARP and (is_fastest or survey.points(others) < _MANY_COLUMNS):
             return iname
     return None
 

@@ -35,7 +35,7 @@ def keep_to_their_points(
     return all(
         any(
             a == b and a.names - survey.knl.sizes == {point} and a.factor(point)
-            for a, b in zip(first.index, second.index, strict=True)
+            for a, b in zip(first.index + first.key, second.index + second.key, strict=True)
         )
         for first, second in pairs
         for point in band

@@ -277,7 +277,7 @@ CASES = {
         "{[i,b,j]: 0<=b<m and 0<=i<n and i<=j<n}",
         "y[i,b] = max(j, x[j,b])",
         {"x": floats(5, 70)},
-        "sequential_scan b_thread",
+        "sequential_scan b_thread b_block:g.0",
         "sequential_scan",
     ),
     "one_large_elimination": Case(
