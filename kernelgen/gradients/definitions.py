@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from kernelgen.analysis.products import as_copy
-from kernelgen.analysis.ranges import implies
+from kernelgen.analysis.ranges import implies, in_terms_of, project
 from kernelgen.gradients.gathers import (
     ZERO,
     Outside,
@@ -15,7 +15,7 @@ from kernelgen.gradients.gathers import (
     only_if,
 )
 from kernelgen.gradients.pieces import few_affine_pieces
-from kernelgen.ir.affine import affine, condition_of, substitution, variable
+from kernelgen.ir.affine import affine, condition_of, substitution, variable, within
 from kernelgen.ir.cached import cached
 from kernelgen.ir.expr import (
     Access,
@@ -80,9 +80,34 @@ def define_sum(
         if pieces is not None and len(gathers) == len(pieces):
             terms += gathers
         else:
-            scatters.append(replace(addition, target=Access(array.name, addition.target.index)))
+            scatter = replace(addition, target=Access(array.name, addition.target.index))
+            scatters.append(_with_neighbours_summed(knl, scatter))
     inames = _inames_of_axes(additions[0]) if additions else ()
     return Definition(array, add_up(merge_sums(terms)), tuple(scatters), inames)
+
+
+def _with_neighbours_summed(knl: Kernel, scatter: Statement) -> Statement:
+    """Iterations that add to one element, as under `h//4`, do so once for all."""
+    for part in scatter.target.index:
+        if not (is_op(part, "floor_divide") and isinstance(count := part.args[1], Const)):
+            continue
+        iname, size = str(part.args[0]), affine(count).const
+        others = (*(each for each in scatter.target.index if each is not part), *scatter.conditions)
+        if iname not in scatter.inames or any(iname in other.names for other in others):
+            continue
+        rest = f"%{iname.lstrip('%')}_rest"
+        ends = within(variable(rest), 0, size)
+        (split,) = rewrite_statements(
+            [scatter], substitution({iname: size * variable(iname) + variable(rest)})
+        )
+        outer = project(split.domain + ends, in_terms_of({*knl.sizes, *scatter.inames}, data=True))
+        if size > 1 and all(implies(knl.facts + outer + ends, c) for c in split.domain):
+            index = tuple(Var(iname) if each is part else each for each in scatter.target.index)
+            value = Reduce("sum", (rest,), (condition_of(ends),), split.value)
+            return replace(
+                split, target=Access(scatter.target.array, index), value=value, domain=outer
+            )
+    return scatter
 
 
 def merge_sums(terms: Sequence[Expr]) -> list[Expr]:

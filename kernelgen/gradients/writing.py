@@ -20,6 +20,7 @@ from kernelgen.ir.expr import (
     largest_replacer,
     negate,
     nodes_of,
+    reduced_inames,
     walk,
 )
 from kernelgen.ir.kernel import Namer
@@ -134,7 +135,8 @@ class _Writer:
             yield from self._write_scatter(scatter)
 
     def _write_scatter(self, scatter: Statement) -> source.Block:
-        names = self._name_loops(scatter.inames, scatter.inames, {})
+        loops = (*scatter.inames, *sorted(reduced_inames(scatter.value)))
+        names = self._name_loops(loops, loops, {})
         self._taken.update(names.values())
         assign = self._assign(scatter.target, scatter.value, names, atomic=True)
         block: source.Block = (assign,)
@@ -142,7 +144,8 @@ class _Writer:
         if tests:
             block = (source.If(self._rename(all_of(tests), names), block, (), assign.line),)
         domains = loop_domains(scatter.inames, scatter.domain)
-        return in_loops([*names.values()], (self._rename(d, names) for d in domains), block)
+        inames = [names[iname] for iname in scatter.inames]
+        return in_loops(inames, (self._rename(d, names) for d in domains), block)
 
     def _name_loops(
         self, loops: Sequence[str], wishes: Sequence[str], outer: Mapping[str, str]
