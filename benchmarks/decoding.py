@@ -121,9 +121,10 @@ def gpu_seconds(calls):
 def prepared(name, work, **choices):
     """Calls of ours and of a copy, on enough arrays that none stays in the cache."""
     function = kg.compile(kg.autoschedule(work.kernel, DEVICE, work.args, **choices), DEVICE)
-    check(name, function(**work.args).double(), work.in_float64(), 2**-7)
+    check(name, (result := function(**work.args)).double(), work.in_float64(), 2**-7)
     turns = range(1 + 3 * _CACHE_BYTES // work.needed_bytes)
-    sets = [{name: array.clone() for name, array in work.args.items()} for _ in turns]
+    args = work.args | {work.kernel.outputs[0]: result}
+    sets = [{name: array.clone() for name, array in args.items()} for _ in turns]
     halves = torch.randn(len(turns), 2, work.needed_bytes // 2048 * 256, device=DEVICE)
     return [partial(function, **args) for args in sets], [partial(a.copy_, b) for a, b in halves]
 

@@ -49,7 +49,10 @@ def through_groups(
     knl: Kernel, results: Mapping[str, Variable], seeds: Mapping[str, Variable], derive: ReverseMode
 ) -> tuple[Block, list[Variable]] | None:
     """The gradient's program and its temporaries, if the kernel is a loop over such groups."""
-    if len(knl.source.body) != 1 or not isinstance(loop := knl.source.body[0], For):
+    *before, loop = knl.source.body
+    clearing = source.assignments(tuple(before))
+    is_alone = all(not node.value.arrays and node.target.array in seeds for node in clearing)
+    if not (is_alone and isinstance(loop, For)):
         return None
     ragged = [n for n in source.nodes(loop.body) if isinstance(n, For) and n.domain.arrays]
     if loop.domain.arrays or len(ragged) != 1 or not (knl.read | results.keys()).isdisjoint(seeds):

@@ -48,6 +48,7 @@ from kernelgen.ir.statement import Statement
 from kernelgen.ir.unfold import identity_update
 from kernelgen.ir.variable import Accumulator, Control, ScanTotal, ValueArgument
 from kernelgen.lower.addresses import flat_subscript, swizzled_subscripts
+from kernelgen.lower.building import plus, times
 from kernelgen.lower.context import Context
 from kernelgen.lower.guards import ERROR_CELL, stored_value
 from kernelgen.lower.interiors import settled_index, settled_test
@@ -166,6 +167,13 @@ class Values:
         ]
         if space is None:
             return Access(access.array)
+        if space == "global" and self.context.in_digits and not all(s.is_index for s in access.index):
+            # Apart from what is read from data, a gather's offset is the same in each round.
+            steps = list(zip(access.index, subscripts, array.element_strides, strict=True))
+            flat = self.index(sum((affine(s) * n for s, _, n in steps if s.is_index), Affine()))
+            for _, subscript, stride in (step for step in steps if not step[0].is_index):
+                flat = plus(times(subscript, self.index(stride)), flat)
+            return Access(access.array, (flat,))
         if space == "global":
             return Access(access.array, (flat_subscript(array, subscripts, self.index),))
         if space == "local" and array.swizzle:

@@ -81,8 +81,22 @@ def await_wgmma(env: Environment, launch: Launch) -> Launch:
 
     if not env.is_tensorized:
         return launch
-    body = _batched(_without_resets(env, rewrite_nodes(launch.body, partial(_loads_first, env))))
+    body = rewrite_nodes(rewrite_nodes(launch.body, _resets_unguarded), partial(_loads_first, env))
+    body = _batched(_without_resets(env, body))
     return replace(launch, body=rewrite_nodes(body, add_waits))
+
+
+def _resets_unguarded(loop: Node) -> Body | None:
+    """Where an iteration's own sums may be undefined, ptxas waits after each `wgmma`."""
+    if not isinstance(loop, For):
+        return None
+    sums, body = loop.scoped & {each.sums.array for each in _products(loop.body)}, list[Node]()
+    for node in loop.body:
+        is_reset = isinstance(node, If) and not node.otherwise and all(map(_is_reset, node.body))
+        own = arrays_in(node.body) if isinstance(node, If) else frozenset()
+        is_first = is_reset and own <= sums and own.isdisjoint(arrays_in(tuple(body)))
+        body += node.body if isinstance(node, If) and is_first else (node,)
+    return (replace(loop, body=rewrite_nodes(tuple(body), _resets_unguarded)),)
 
 
 def _loads_first(env: Environment, loop: Node) -> Body | None:

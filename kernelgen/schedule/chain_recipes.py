@@ -16,7 +16,7 @@ from kernelgen.ir.statement import Statement
 from kernelgen.ir.variable import UserTemporary
 from kernelgen.lower.machine import Machine
 from kernelgen.schedule.chains import LONG_ROW, WIDEST, Chain, Span, chains_in, without_passes
-from kernelgen.schedule.draft import Draft, Part, Recipe
+from kernelgen.schedule.draft import Draft, Part, Recipe, any_of
 from kernelgen.schedule.judge import Judge
 from kernelgen.schedule.steps import replay
 from kernelgen.transforms.data import precompute
@@ -25,7 +25,7 @@ from kernelgen.transforms.loops import split_iname
 from kernelgen.transforms.one_pass.closed_forms import BOUND
 from kernelgen.transforms.one_pass.fuse_reductions import fuse_reductions
 from kernelgen.transforms.pipeline import pipeline
-from kernelgen.transforms.renaming import affine_map_inames
+from kernelgen.transforms.renaming import affine_map_inames, duplicate_inames
 from kernelgen.transforms.swizzle import swizzle
 from kernelgen.transforms.tensorize import tensorize
 
@@ -75,8 +75,8 @@ class _Pass:
         own = [statement for statement in draft.knl.statements if statement.id not in ids]
         last = next(s for s in reversed(own) if s.update and Rule in s.value.kinds)
         *self.blocks, self.step, self.row = last.inames[:-2]
-        self.merging = {s.inames[-1] for s in own if s.update and self.step not in s.inames}
-        """The loop over the pieces of a pass, if it has any."""
+        self.after = [s for s in own if self.row in s.inames and self.blocks[-1] not in s.inames]
+        """In a pass of pieces: the statements that combine them."""
         own = [statement for statement in own if self.step in statement.inames]
         sums = [s for s in own if s.update and not isinstance(s.value, Access)]
         uses = nodes_of(Rule, *(s.value for s in own if not s.update))
@@ -185,9 +185,9 @@ def _on_tensor_cores(instruction: str, chain: Chain, machine: Machine, draft: Dr
 
     def recipe(draft: Draft) -> None:
         draft.comment("Tensor cores run the products, and all between them stays in registers.")
+        if chain.group:
+            _combine_pieces(draft, fused, chain.group, options["pieces"])
         fused.on_grid(draft, True)
-        for iname in fused.merging if chain.group else ():
-            draft.call(split_iname, iname, min(options["pieces"], 8), inner_tag="unr")
         loops = [fused.row]
         if rows > rows_each:
             loops = list(draft.cut(fused.row, "group", Part("own", rows_each)).values())
@@ -211,6 +211,19 @@ def _on_tensor_cores(instruction: str, chain: Chain, machine: Machine, draft: Dr
                 draft.call(pipeline, ",".join(tiles), stages, via=via)
 
     return recipe
+
+
+def _combine_pieces(draft: Draft, fused: _Pass, rows: int, pieces: int) -> None:
+    """A thread for each result, with the loads of several pieces under way together."""
+    within = any_of({statement.id for statement in fused.after})
+    for iname in dict.fromkeys(i for s in fused.after for i in s.inames if i not in fused.blocks):
+        if iname != fused.row and iname not in fused.columns:
+            draft.call(split_iname, iname, min(pieces, 16), inner_tag="unr")
+            continue
+        draft.call(duplicate_inames, iname, within, own := draft.name(f"{iname}_merged"))
+        if iname == fused.row and rows > 4:
+            own = draft.cut(own, "round", Part("thread", 4))["thread"]
+        draft.tag({own: "l.1" if iname == fused.row else "l.0"})
 
 
 def _pieces(chain: Chain, machine: Machine, tile: int) -> int:
