@@ -216,7 +216,9 @@ class Loops:
                     nodes.append(self._place(node, context))
                 case Task(statement, lanes=str(lanes)):
                     # A tile of sums may be scaled in blocks, which many of its columns share.
-                    in_digits = context.in_digits or (self.env.is_tensorized and bool(statement.update))
+                    in_digits = context.in_digits or (
+                        self.env.is_tensorized and bool(statement.update)
+                    )
                     nodes += self._lanes(node, lanes, replace(context, in_digits=in_digits))
                 case Task(statement) if statement.collective:
                     nodes += block_reduction(self.env, statement, context)
@@ -278,7 +280,9 @@ class Loops:
         if loop.unrolled and all(
             t.statement.serves and _is_gather(t.statement) for t in loop.tasks
         ):
-            return self._with_guards_first(self._for_loop(loop, whole, replace(context, in_digits=True)))
+            return self._with_guards_first(
+                self._for_loop(loop, whole, replace(context, in_digits=True))
+            )
         if loop.unrolled or context.at_edge or not (head or tail):
             return self._peeled(loop, whole, context) or (self._for_loop(loop, whole, context),)
         start, stop = whole.start + head, whole.stop - tail

@@ -167,7 +167,11 @@ class Values:
         ]
         if space is None:
             return Access(access.array)
-        if space == "global" and self.context.in_digits and not all(s.is_index for s in access.index):
+        if (
+            space == "global"
+            and self.context.in_digits
+            and not all(s.is_index for s in access.index)
+        ):
             # Apart from what is read from data, a gather's offset is the same in each round.
             steps = list(zip(access.index, subscripts, array.element_strides, strict=True))
             flat = self.index(sum((affine(s) * n for s, _, n in steps if s.is_index), Affine()))

@@ -6,13 +6,33 @@ from functools import reduce
 
 from kernelgen.analysis.arguments import require_kernel
 from kernelgen.analysis.intervals import ANYTHING, Intervals, magnitude
+from kernelgen.analysis.ranges import constant_range
 from kernelgen.analysis.types import infer_dtypes
 from kernelgen.errors import TransformError
 from kernelgen.frontend.assembly import unscheduled, with_body
 from kernelgen.ir import source
-from kernelgen.ir.affine import substitution, without_rules
+from kernelgen.ir.affine import (
+    condition_of,
+    split_convex,
+    substitution,
+    variable,
+    with_tidy_subscripts,
+    within,
+    without_rules,
+)
 from kernelgen.ir.dtypes import HALVES, WEAK, integer_range, kind
-from kernelgen.ir.expr import Access, Expr, Op, Reduce, Var, access_rewriter, is_op, rewriter, walk
+from kernelgen.ir.expr import (
+    Access,
+    Expr,
+    Op,
+    Reduce,
+    Var,
+    access_rewriter,
+    is_division,
+    is_op,
+    rewriter,
+    walk,
+)
 from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.unfold import with_rules_expanded
 from kernelgen.transforms.one_pass.closed_forms import Types
@@ -115,11 +135,34 @@ def _regrouped(
         if not (may_round and dtype == "bfloat16") or "float64" in _stated_dtypes(term, types):
             return None
     factor = converted if types(converted) == dtype else Op("cast", (converted,), dtype)
-    new: Expr = Reduce("sum", total.inames, total.domains, _product([rows[0], factor]))
-    if rows[0] in term.children and {*map(types, term.children)} == {dtype} and factors == inside:
-        return Reduce("sum", total.inames, total.domains, term)
+    is_ready = rows[0] in term.children and {*map(types, term.children)} == {dtype}
+    body = term if is_ready and factors == inside else _product([rows[0], factor])
+    new = _joined(total, rows[0], factor) or Reduce("sum", total.inames, total.domains, body)
     new = new if old == dtype else Op("cast", (new,), old)
     return _product([new, *(factor for factor in factors if factor not in inside)])
+
+
+def _joined(total: Reduce, rows: Expr, weights: Expr) -> Expr | None:
+    """A sum over words and over their fields, or over groups and their members, with one loop."""
+    (ends, others), (inner_ends, more) = (split_convex([total.domains[at]]) for at in (0, -1))
+    if len(total.inames) != 2 or others or more:
+        return None
+    outer, inner = total.inames
+    count = len(constant_range(inner_ends, variable(inner)) or ())
+    is_box = set(inner_ends) == set(within(variable(inner), 0, count)) and count > 0
+    if not is_box or any(abs(end.factor(outer)) != 1 for end in ends):
+        return None
+    step, digits = variable(outer) // count, {inner: variable(outer) % count}
+    # `outer <= n` becomes `outer <= count*n + count - 1`.
+    fixed = {end: end - end.factor(outer) * variable(outer) for end in ends}
+    ends = tuple(end + (count - 1) * (n + (end.factor(outer) < 0)) for end, n in fixed.items())
+    # In the matrix's subscript the two digits cancel, if it runs through both in order.
+    joined = substitution({outer: step, inner: variable(outer) - count * step})(rows)
+    joined = rewriter(with_tidy_subscripts)(joined)
+    if any(map(is_division, walk(joined))):
+        return None
+    term = _product([joined, substitution(digits | {outer: step})(weights)])
+    return Reduce("sum", (outer,), (condition_of(ends),), term)
 
 
 def _float_factors(term: Expr, types: Types) -> Iterator[Expr]:

@@ -41,6 +41,16 @@ def test_weights_are_decoded_in_registers(gpu):
     assert_same(got, tuple(each.astype("float32").astype(BFLOAT16) for each in sums))
 
 
+def test_a_sum_over_bytes_and_their_halves_gets_one_loop():
+    text = "y[i,j] = sum((k, h), x[i,2*k+h]*(q[j,k] >> 4*h & 15))"
+    knl = kg.make_kernel("{[i,j,k,h]: 0<=i,j<2 and 1<=k<n and 0<=h<2}", text)
+    knl = kg.round_weights(kg.add_dtypes(knl, {"x": "bfloat16", "q": "uint8", "y": "float32"}))
+    x, q = np.arange(12).reshape(2, 6), np.uint8([[1, 0x32, 0x54], [2, 0x76, 0xF0]])
+    assert "h" not in knl.inames
+    expected = np.float32(x[:, 2:] @ np.array([[2, 3, 4, 5], [6, 7, 0, 15]]).T)
+    assert_same(kg.interpret(knl, x=x.astype(BFLOAT16), q=q), expected)
+
+
 @pytest.mark.parametrize(
     ("weights", "dtype", "result", "factor"),
     [
