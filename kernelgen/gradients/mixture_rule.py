@@ -37,7 +37,7 @@ from kernelgen.ir.expr import (
 from kernelgen.ir.kernel import Kernel, Namer
 from kernelgen.ir.variable import ArrayArgument, Size, UserTemporary, Variable
 from kernelgen.transforms.one_pass.closed_forms import BOUND, Types, renamed
-from kernelgen.transforms.one_pass.totals import TERM, product_of
+from kernelgen.transforms.one_pass.totals import TERM, TOP, product_of
 
 Loops = Mapping[str, Affine]
 ReverseMode = Callable[[Kernel, Mapping[str, str], Mapping[str, str]], Kernel]
@@ -126,13 +126,14 @@ class MixtureRule:
         if mixture.total.rounding:
             weight = Op("cast", (weight,), mixture.total.rounding)
         result = self.total(TERM, Op("multiply", (weight, mixture.column)))
+        maximum = Reduce("max", (TERM,), (self.along(TERM),), score)
+        whole: Expr = self.total(TERM, self._exponential(score, self.top))
+        if mixture.sink:
+            whole = Op("add", (whole, self._exponential(mixture.sink, self.top)))
         body = (
             scores,
-            self.assign(self.top, Reduce("max", (TERM,), (self.along(TERM),), score)),
-            self.assign(
-                self.inverse,
-                Op("divide", (Const(1), self.total(TERM, self._exponential(score, self.top)))),
-            ),
+            self.assign(self.top, replacer({TOP: maximum})(mixture.total.reference)),
+            self.assign(self.inverse, Op("divide", (Const(1), whole))),
             *self.nest({self.own: self.width}, self.assign(target, result)),
         )
         return self.with_own_names(self.nest(mixture.rows, *body))
@@ -186,6 +187,10 @@ class MixtureRule:
         passes.add_shares(mixture.score, change)
         if gate := product_of(mixture.total.weights):
             passes.add_shares(gate, Op("multiply", (weight, seeded(mixture.column))))
+        if mixture.sink:
+            share = Op("multiply", (self._exponential(mixture.sink, top), inverse))
+            loss = Op("negative", (Op("multiply", (share, offset)),))
+            passes.leaves[None].append(_Leaf(mixture.sink, mixture.rows, loss))
         values = {offset: seeded(result), top: self.top, inverse: self.inverse}
         offsets = self.nest(mixture.rows, *starmap(self.assign, values.items()))
         return (*self.with_own_names(offsets), *passes.block(ordinary))

@@ -12,7 +12,7 @@ from kernelgen.gradients.blocks import with_only
 from kernelgen.ir import source
 from kernelgen.ir.affine import Affine, Constraints, affine, split_convex, variable, within_shape
 from kernelgen.ir.dtypes import FLOATS, kind
-from kernelgen.ir.expr import Access, Const, Expr, Reduce, is_op, nodes_of, walk_lazily
+from kernelgen.ir.expr import Access, Const, Expr, Op, Reduce, nodes_of, walk_lazily
 from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.unfold import with_rules_expanded
 from kernelgen.transforms.one_pass.closed_forms import Types
@@ -20,11 +20,11 @@ from kernelgen.transforms.one_pass.fuse_reductions import plan_fusion, without_r
 from kernelgen.transforms.one_pass.members import Fusion
 from kernelgen.transforms.one_pass.totals import (
     TERM,
-    TOP,
     Factor,
     Total,
     extent_of,
     factors_in,
+    is_unfinished,
     maximum_of,
     product_of,
 )
@@ -54,6 +54,8 @@ class Mixture:
     score: Expr
     products: tuple[Product, ...]
     total: Total
+    sink: Expr | None
+    """A further score of each row, which takes its share of the weight but has no column."""
     column: Expr
     target: Access
     line: source.Line
@@ -75,8 +77,8 @@ def find_mixture(knl: Kernel, types: Types) -> Mixture | None:
     for iname in dict.fromkeys(node.inames[0] for node in reductions if node.op == "max"):
         with suppress(TransformError):
             fusion, body = plan_fusion(knl, iname)
-            if _is_last(fusion, knl.outputs[0]) and (total := _normalised_total(fusion)):
-                return _mixture(knl, fusion, total, without_replaced(body, fusion, ()), types)
+            if _is_last(fusion, knl.outputs[0]) and (found := _normalised_total(fusion)):
+                return _mixture(knl, fusion, *found, without_replaced(body, fusion, ()), types)
     return None
 
 
@@ -89,35 +91,52 @@ def _is_last(fusion: Fusion, output: str) -> bool:
     )
 
 
-def _normalised_total(fusion: Fusion) -> Total | None:
-    """The product that the only member divides by the sum of its exponentials."""
+def _normalised_total(fusion: Fusion) -> tuple[Total, Expr | None] | None:
+    """The product that the only member divides by the sum of its exponentials, and the sink."""
     if len(fusion.members) != 1 or len(fusion.totals) != 2:
         return None
     whole, total = sorted(fusion.totals, key=lambda total: bool(total.columns))
-    is_plain = (
-        not (whole.weights or whole.columns or whole.later)
-        and whole.reference is total.reference is TOP
+    is_plain = not (whole.weights or whole.columns or whole.later) and len(total.extents) == 1
+    is_alike = (
+        set(whole.domain) == set(total.domain) == set(fusion.domain)
+        and whole.rate == total.rate != 0
+        and whole.reference is total.reference
+        and whole.result.array not in total.reference.arrays
     )
-    is_alike = set(whole.domain) == set(total.domain) == set(fusion.domain)
-    factors = (*_bare_factors(fusion.members[0].value, 1), *total.later)
+    factors = ((fusion.members[0].value, 1), *total.later)
     bare = [each for factor in factors for each in _bare_factors(*factor)]
-    is_quotient = len(bare) == 2 and set(bare) == {(total.result, 1), (whole.result, -1)}
-    is_softmax = is_plain and is_alike and is_quotient and whole.rate == total.rate != 0
-    return total if is_softmax and len(total.extents) == 1 else None
+    if not (is_plain and is_alike and total.reference.names.isdisjoint(total.extents)):
+        return None
+    match sorted(bare, key=lambda factor: factor[1]):
+        case [(whole.result, -1), (total.result, 1)]:
+            return total, None
+        case [(Op(name="add", args=addends), -1), (total.result, 1)] if whole.result in addends:
+            match addends[addends[0] is whole.result]:
+                case Op(name="exp", args=(Op(name="subtract", args=(sink, total.reference)),)):
+                    is_own = is_unfinished(sink) or not sink.names.isdisjoint(total.extents)
+                    return (total, sink) if total.rate == 1 and not is_own else None
+    return None
 
 
 def _bare_factors(expr: Expr, power: int) -> Iterator[Factor]:
-    if is_op(expr, "cast") and expr.dtype in FLOATS:
-        yield from _bare_factors(expr.args[0], power)
-    elif is_op(expr, "multiply", "divide"):
-        yield from _bare_factors(expr.args[0], power)
-        yield from _bare_factors(expr.args[1], power if expr.name == "multiply" else -power)
-    elif not (isinstance(expr, Const) and expr.value == 1):
-        yield expr, power
+    match expr:
+        case Op(name="cast", args=(inner,)) if expr.dtype in FLOATS:
+            yield from _bare_factors(inner, power)
+        case Op(name="multiply" | "divide", args=(left, right)):
+            yield from _bare_factors(left, power)
+            yield from _bare_factors(right, power if expr.name == "multiply" else -power)
+        case Op(
+            name="exp", args=(Op(name="multiply", args=(Const(value=-1), Op(name="log") as log)),)
+        ):
+            yield from _bare_factors(log.args[0], -power)
+        case Const(value=1):
+            pass
+        case _:
+            yield expr, power
 
 
 def _mixture(
-    knl: Kernel, fusion: Fusion, total: Total, start: source.Block, types: Types
+    knl: Kernel, fusion: Fusion, total: Total, sink: Expr | None, start: source.Block, types: Types
 ) -> Mixture | None:
     assert fusion.maximum
     maximum, column = maximum_of(fusion.maximum), product_of(total.columns)
@@ -146,6 +165,7 @@ def _mixture(
         score,
         tuple(filter(None, products)),
         total,
+        sink,
         column,
         member.target,
         member.assignment.line,

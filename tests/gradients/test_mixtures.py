@@ -171,3 +171,27 @@ def test_through_torch_with_the_rows_statistics_saved():
     small = [leaf[:1, :3].detach().requires_grad_() for leaf in leaves.values()]
     plain = kg.to_torch(knl, schedule=lambda knl, device, sizes: knl)
     assert torch.autograd.gradgradcheck(lambda q, k, v: plain(q=q, k=k, v=v), small, fast_mode=True)
+
+
+@pytest.mark.mostly_slow(quick_every=4)
+@pytest.mark.parametrize(
+    ("top", "weight", "is_fused"),
+    [
+        ("max(most, w[i])", "exp(s[j] - top)/(total + exp(w[i] - top))", True),
+        ("max(most, w[i])", "exp(s[j] - top)/total", True),
+        ("max(most, w[i])", "exp(s[j] - (top + log(total)))", True),
+        ("most", "exp(s[j] - top)/(total + exp(w[i]))", False),
+    ],
+)
+def test_sinks_and_other_spellings_of_the_softmax(top, weight, is_fused):
+    text = FORMULA.format(before="", score=DOT, column="v[h,j,e]")
+    text = text.replace("top = max(j, s[j])", f"most = max(j, s[j]); top = {top}")
+    knl = kg.make_kernel(
+        "{[h,i,j,d,e]: 0<=h<1 and 0<=i,j<T and 0<=d,e<2}",
+        text.replace("exp(s[j] - top)/total", weight),
+    )
+    rng = np.random.default_rng(0)
+    args = {name: rng.normal(size=3 if name == "w" else (1, 3, 2)) for name in "qkvw"}
+    knl = kg.add_dtypes(knl, {"q,k,v,w": "float64"})
+    assert ("row_offset" in kg.grad(knl, "q").named) == is_fused
+    assert_matches_differences(knl, list(args), args)

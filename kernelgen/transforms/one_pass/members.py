@@ -15,12 +15,13 @@ from kernelgen.ir.affine import (
     Affine,
     Constraints,
     affine,
+    constant,
     split_convex,
     substitution,
     variable,
     within_shape,
 )
-from kernelgen.ir.expr import Access, Expr, Reduce, Var, nodes_of, walk
+from kernelgen.ir.expr import Access, Const, Expr, Reduce, Var, nodes_of, walk
 from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.primitives.effects import has_effect
 from kernelgen.ir.variable import Temporary
@@ -224,8 +225,13 @@ class _Finder:
         names = {old: new for old, new in names.items() if new in rows}
         for iname in own:
             names.setdefault(iname, f"{iname}_own" if iname in rows else iname)
-        move = {old: Var(new) for old, new in names.items()}
+        move: dict[str, Expr] = {old: Var(new) for old, new in names.items()}
         domain, extents = _split_domain(assignment, depth, move, rows, self.knl.sizes)
+        # A loop of one iteration, such as a batch's, leaves no trace in the pivot.
+        for old, new in names.items():
+            if extents.get(new) == constant(1) and len(extents) > 1:
+                del extents[new]
+                move[old] = Const(0)
         for one, other in ((domain, row_domain), (row_domain, domain)):
             if not all(implies(around + one, constraint) for constraint in other):
                 raise Unfit("it runs for other rows than the first reduction")
