@@ -55,7 +55,7 @@ class Site:
         """The points at which it may happen."""
         return [self.statement.domain + piece for piece in _cases(self.conditions)]
 
-    @property
+    @cached
     def time(self) -> Time:
         """Within an instance, reads come before the write."""
         return (*self.statement.time, int(self.writes))

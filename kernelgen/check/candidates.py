@@ -33,10 +33,14 @@ class Candidates:
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
         self._numbers: dict[Hashable, int] = {}
+        self._relations: dict[Hashable, Hashable] = {}
         self._answers: dict[Hashable, Any] = {}
         self._stays_in_place = cache(partial(stays_in_place, placement))
         self._shape, self._frame = cache(self._shape_of), cache(self._frame_of)
-        self._nameless_shape = cache(self._nameless_shape_of)
+        self._nameless_shape, self._storage = (
+            cache(self._nameless_shape_of),
+            cache(self._storage_of),
+        )
         self._pairs = cache(lambda name: list(self.pairs(placement.sites[name])))
         self._widened_pairs = cache(self._widen_pairs)
 
@@ -122,13 +126,17 @@ class Candidates:
 
     def question(self, first: Site, second: Site) -> int:
         """Pairs with equal questions get equal verdicts."""
-        array = self.placement.knl.named[first.access.array]
-        order = (first.position > second.position) - (first.position < second.position)
-        storage = type(array).__name__, array.shape, self.placement.space(array.name)
-        shared = len(self.placement.nest.shared(first.position, second.position))
-        relation = order, shared, _text_order(first.time, second.time)
+        places = first.position, first.writes, second.position, second.writes
+        if (relation := self._relations.get(places)) is None:
+            order = (first.position > second.position) - (first.position < second.position)
+            shared = len(self.placement.nest.shared(first.position, second.position))
+            relation = self._relations[places] = order, shared, _text_order(first.time, second.time)
         shapes = self._nameless_shape(first), self._nameless_shape(second)
-        return self._number((shapes, relation, storage))
+        return self._number((shapes, relation, self._storage(first.access.array)))
+
+    def _storage_of(self, name: str) -> int:
+        array = self.placement.knl.named[name]
+        return self._number((type(array).__name__, array.shape, self.placement.space(name)))
 
     def pairs(self, sites: Sequence[Site]) -> Iterator[_Pair]:
         """Pairs of sites of one array, in both orders, of which at least one writes."""

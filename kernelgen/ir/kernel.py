@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, count, filterfalse
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -201,6 +201,8 @@ class Kernel:
             statements[at] = new
         knl = self.with_statements(statements)
         knl.__dict__["positions_in"] = places
+        if not (self.inames_in_rules or any(new.inames_in_rules for new in changed.values())):
+            knl.__dict__["inames_in_rules"] = frozenset()
         return knl
 
     def with_each_statement(self, change: Callable[[Statement], Statement]) -> "Kernel":
@@ -270,15 +272,27 @@ class Kernel:
     def _loops(self) -> Iterator[Loop]:
         return chain.from_iterable(map(attrgetter("loops"), self.statements))
 
+    def uses_name(self, name: str) -> bool:
+        known = self.named, self.positions_in, self.inames_in_rules, self._declared
+        return any(name in names for names in known)
+
+    def unused_name(self, stem: str) -> str:
+        """What a new `namer` would give, in a time that does not grow with the kernel."""
+        names = (f"{stem}_{number}" if number else stem for number in count())
+        return next(filterfalse(self.uses_name, names))
+
+    @cached
+    def _declared(self) -> frozenset[str]:
+        return frozenset(temporary.name for temporary in self.source.temporaries)
+
     def namer(self) -> "Namer":
-        declared = map(attrgetter("name"), self.source.temporaries)
-        names = chain(self.inames_in_rules, self.named, self.positions_in, declared)
+        names = chain(self.inames_in_rules, self.named, self.positions_in, self._declared)
         return Namer(names, map(itemgetter(1), self._loops()))
 
 
 _DERIVED_FROM = {
     **dict.fromkeys(("inames", "positions_in", "inames_in_rules", "written", "read"), "statements"),
-    **dict.fromkeys(("sizes", "open_extents", "facts", "_facts_by_extent"), "source"),
+    **dict.fromkeys(("sizes", "open_extents", "facts", "_facts_by_extent", "_declared"), "source"),
     "named": "temporaries",
     "tags": "tags",
 }

@@ -19,7 +19,8 @@ from kernelgen.ir.affine import (
     within,
 )
 from kernelgen.ir.dtypes import INDEX
-from kernelgen.ir.expr import Access, Const, Expr, Op, Var, negate
+from kernelgen.ir.expr import Access, Const, Expr, Op, Var, is_op, negate, walk
+from kernelgen.ir.primitives import SLOW_FUNCTIONS
 from kernelgen.ir.records import replace
 from kernelgen.ir.statement import Statement
 from kernelgen.ir.variable import Control
@@ -266,7 +267,12 @@ class Loops:
         return (If(env.values(context).holds(full), whole, one_by_one),)
 
     def _vectors_pay_at_an_edge(self, statement: Statement) -> bool:
-        """On a GPU they do where they move global memory."""
+        """On a GPU they do where they move global memory.
+
+        A product's epilogue is unrolled, and more copies of its functions would be slow to build.
+        """
+        if self.env.is_tensorized and any(is_op(e, *SLOW_FUNCTIONS) for e in walk(statement.value)):
+            return not self.env.machine.has_threads
         arrays = (statement.target.array, *statement.reads)
         is_global = any(self.env.buffers[name].space == "global" for name in arrays)
         return is_global or not self.env.machine.has_threads

@@ -58,8 +58,7 @@ def _combine_over(knl: Kernel, position: int, inames: list[str]) -> Kernel:
         assert combine.update
         tree = TreeUpdate(combine.update, tuple(inames))
         return knl.with_statements_at({position: replace(combine, effect=tree)})
-    namer = knl.namer()
-    names = [namer.name(f"{iname}_part") for iname in inames]
+    names = [knl.unused_name(f"{iname}_part") for iname in inames]
     renaming = dict(zip(inames, map(variable, names), strict=True))
     knl = reindex_loops(knl, renaming, names, (), lambda statement: statement is combine)
     if tag in INNERMOST:

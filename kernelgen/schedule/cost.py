@@ -8,15 +8,12 @@ from typing import NamedTuple
 from kernelgen.ir.dtypes import kind
 from kernelgen.ir.expr import Expr, Op, walk
 from kernelgen.ir.nest import NestLoop, positions
+from kernelgen.ir.primitives import SLOW_FUNCTIONS
 from kernelgen.lower.machine import Machine
 from kernelgen.schedule.survey import Freedom, Region, Survey
 
 _SIMPLE, _DIVISION, _FUNCTION = 0.5, 4.0, 20.0
 _DIVISIONS = frozenset({"divide", "sqrt", "rsqrt", "reciprocal", "floor_divide", "remainder"})
-_FUNCTIONS = frozenset(
-    "exp exp2 expm1 log log2 log10 log1p logaddexp sin cos tan sinh cosh tanh arcsin arccos arctan "
-    "arctan2 arcsinh arccosh arctanh erf erfc cbrt hypot".split()
-)
 _CHEAP_POWERS = dict.fromkeys((2, 3, 4), _SIMPLE) | dict.fromkeys(
     (0.5, 1.5, -0.5, -1, -1.5), _DIVISION
 )
@@ -52,7 +49,7 @@ def _cycles_of(operation: Op) -> float:
         return _DIVISION
     if operation.name.endswith("power"):
         return _CHEAP_POWERS.get(getattr(operation.args[1], "value", 0), _FUNCTION)
-    return _FUNCTION if operation.name in _FUNCTIONS else _SIMPLE
+    return _FUNCTION if operation.name in SLOW_FUNCTIONS else _SIMPLE
 
 
 def calls_functions(survey: Survey, position: int) -> bool:

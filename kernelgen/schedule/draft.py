@@ -49,7 +49,7 @@ class Draft:
         return self.given.get(parameter, default)
 
     def name(self, stem: str) -> str:
-        return self.knl.namer().name(stem)
+        return self.knl.unused_name(stem)
 
     def suffix(self, stem: str) -> str:
         """One that makes a new name of any loop's."""

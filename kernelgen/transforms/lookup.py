@@ -88,15 +88,15 @@ def find_temporaries(knl: Kernel, names: Names) -> list[Temporary]:
 
 def new_name(knl: Kernel, given: str | None, default: str, free: Collection[str] = ()) -> str:
     """`given` if it is not in use, or among those that are `free`; else an unused `default`."""
-    namer = knl.namer()
-    namer.taken.difference_update(free)
     if given is None:
+        namer = knl.namer()
+        namer.taken.difference_update(free)
         return namer.name(default)
     try:
         name = checked_name(given, "a loop or variable")
     except ParseError as error:
         raise TransformError(str(error)) from None
-    if name in namer.taken:
+    if knl.uses_name(name) and name not in free:
         raise TransformError(f"the name '{name}' is already in use.")
     return name
 

@@ -36,7 +36,7 @@ def split_off_partial_result(
     assert update.update is not None
     total = update.target
     outer = {*total.names, *inames}
-    name = knl.namer().name(f"{total.array}_part")
+    name = knl.unused_name(f"{total.array}_part")
     part = Access(name, (), (*total.key, *(Var(i) for i in update.inames if i in inames)))
     visible = knl.sizes | outer
     around = replace(

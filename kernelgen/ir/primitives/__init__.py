@@ -32,6 +32,11 @@ PRIMITIVES: dict[str, Primitive] = {
     )
     for primitive in group.PRIMITIVES
 }
+SLOW_FUNCTIONS = frozenset(
+    "exp exp2 expm1 log log2 log10 log1p logaddexp sin cos tan sinh cosh tanh arcsin arccos arctan "
+    "arctan2 arcsinh arccosh arctanh erf erfc cbrt hypot".split()
+)
+"""Each takes dozens of instructions."""
 FUNCTIONS = {
     spelling: primitive
     for primitive in PRIMITIVES.values()
