@@ -184,6 +184,8 @@ class Unfolder:
 
 def unfold_reductions(knl: Kernel) -> Kernel:
     """`knl` with statements for the reductions that are not inside rules."""
+    if not any(Reduce in s.value.kinds or Reduce in s.target.kinds for s in knl.statements):
+        return knl
     unfolder = Unfolder(knl.namer())
     for statement in knl.statements:
         unfolder.add(statement)

@@ -99,7 +99,7 @@ class Draft:
         Returns the new temporaries: several, if the array is read in several ways.
         """
         before, swept = self.knl.named, sweep.split(",")
-        values = (s.value for s in self.knl.statements if not s.serves)
+        values = (s.value for s in self.knl.statements if not s.serves and Rule in s.value.kinds)
         uses = (e for e in walk(*values) if isinstance(e, Rule) and e.names.intersection(swept))
         rules = [use for use in uses if use.body.arrays == use.arrays == {array}]
         if outer:

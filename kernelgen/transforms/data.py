@@ -226,7 +226,11 @@ def _array_finder(
         fills_or_stores = statement.serves and statement.serves.array == node.array
         return not fills_or_stores and _fits(node, pattern, statement)
 
-    matches = matching(knl, within)
+    is_within = matching(knl, within)
+
+    def matches(statement: Statement) -> bool:
+        return any(map(statement.touches, arrays)) and is_within(statement)
+
     uses = _finder(knl, matches, is_wanted, targets_too)(knl) if sweep else ()
     # If only the uses in swept loops will be served, other nests keep their rules.
     swept = {*sweep} if any(use.node.names.intersection(sweep) for use in uses) else None

@@ -95,7 +95,8 @@ def _needing_zeros(knl: Kernel, fill: Statement, edges: list[Affine]) -> list[Af
 
 
 def _replace_statements(knl: Kernel, changed: Mapping[Statement, Statement]) -> Kernel:
-    return knl.with_statements(changed.get(statement, statement) for statement in knl.statements)
+    by_identity = {id(old): new for old, new in changed.items()}
+    return knl.with_statements(by_identity.get(id(old), old) for old in knl.statements)
 
 
 def _widen_update(knl: Kernel, position: int, reads: list[Access]) -> Kernel:

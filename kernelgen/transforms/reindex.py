@@ -72,5 +72,7 @@ def without_options_of_lost_loops(knl: Kernel, inames: Iterable[str] | None = No
 
 def hoist_loops(statement: Statement, first: Sequence[Loop]) -> Statement:
     """The statement with those of its loops that are among `first` outside its others."""
+    if set(first).isdisjoint(statement.loops):
+        return statement
     loops = sorted(statement.loops, key=lambda loop: loop not in first)
     return replace(statement, loops=tuple(loops))
