@@ -39,7 +39,7 @@ def full_tile_test(
 def _helpful_tests(
     env: Environment, nodes: Sequence[Node], context: Context, threads: Iterable[str]
 ) -> Iterator[Affine]:
-    seen = set()
+    seen, own = set(), set(_edges_of_columns(nodes, context))
     for task, loops in tasks_with_loops(nodes):
         statement, unrolled = task.statement, {loop.iname for loop in loops if loop.unrolled}
         if task.lanes:
@@ -51,7 +51,17 @@ def _helpful_tests(
         if (shape := (statement.domain, edges, frozenset(unrolled))) not in seen:
             seen.add(shape)
             for constraint in (*(c for c in statement.domain if c.names & unrolled), *edges):
-                yield for_all(env, constraint, {*unrolled, *threads})
+                yield for_all(env, constraint, unrolled.union(() if constraint in own else threads))
+
+
+def _edges_of_columns(nodes: Sequence[Node], context: Context) -> Iterator[Affine]:
+    """The bounds of a thread's vector that stay the same all through a loop.
+
+    Each thread tests them for itself, or a block at the edge would take far longer than the rest.
+    """
+    for task, loops in tasks_with_loops(nodes):
+        if task.lanes and not all(loop.unrolled for loop in loops):
+            yield from (c for c in task.statement.domain if c.names - context.names == {task.lanes})
 
 
 def alignment_test(

@@ -18,7 +18,7 @@ from kernelgen.schedule.product_recipes import product_recipes
 from kernelgen.schedule.products import VECTOR_BYTES, product_in
 from kernelgen.schedule.ragged import only_fails
 from kernelgen.schedule.survey import Freedom, Region, inner_loops, power_of_two
-from kernelgen.schedule.tilings import LATENCY, memory_cycles
+from kernelgen.schedule.tilings import LATENCY
 from kernelgen.transforms.blocks import cache_updates, group_blocks
 from kernelgen.transforms.data import add_prefetch, buffer_array
 from kernelgen.transforms.layout import pad_array
@@ -29,7 +29,7 @@ _RESIDENT_THREADS = 2048
 """As many as a multiprocessor holds."""
 _ROUNDS = 4
 """A thread keeps so many loads in flight."""
-_LONG_ROUNDS = 16
+_MOST_ROUNDS, _LONG_ROUNDS = 6, 16
 _MANY_COLUMNS = 4096
 """With a thread for each, their waits for memory cost less than a shared scan's strided reads."""
 _TILE_BYTES = 16 << 10
@@ -37,8 +37,8 @@ _TILE_BYTES = 16 << 10
 _MOST_PLANES = 64
 """A block has no more threads along its third axis."""
 _MOST_UNROLLED = 1100
-_BYTES_ALONE = 32
-"""What a multiprocessor gets from memory in a cycle, where few of them ask."""
+_BYTES_ALONE, _BYTES_TOGETHER = 32, 18
+"""The most that a multiprocessor gets from memory in a cycle, where few or all of them ask."""
 _SECTOR_BYTES, _L2_BYTES = 32, 32 << 20
 _CACHED_BYTES = 1 << 20
 """What is broadcast from a larger array than this does not stay in the caches by itself."""
@@ -146,10 +146,11 @@ class _Layout:
         most = min(self.full // threads, steps // 2)
         if most < 2:
             return 1
-        moved = self.region.work * self.region.itemsize
-        busy = min(ceil(threads / block), self.machine.multiprocessors)
-        alone = max(steps * LATENCY, moved / (busy * _BYTES_ALONE))
-        shared = max(steps * LATENCY / most, memory_cycles(moved, self.machine))
+        moved, multiprocessors = self.region.bytes_moved, self.machine.multiprocessors
+        # Loads queue where memory is busy.
+        waits = steps * LATENCY * (3 if moved > _L2_BYTES else 1)
+        alone = max(waits, moved / (min(ceil(threads / block), multiprocessors) * _BYTES_ALONE))
+        shared = max(waits / most, moved / (multiprocessors * _BYTES_TOGETHER))
         # What the pieces save must pay for the launch that combines them.
         pieces = power_of_two(most // 2 + 1, 2, 1024)
         if alone - shared < 2 * self.machine.launch_cycles:
@@ -298,8 +299,10 @@ class _Layout:
             power_of_two(vectors, 1, WARP),
             survey.points(region.band) / vectors / lanes,
         )
-        # Memory, unlike the cache, is read in pairs of sectors.
-        least = _SECTOR_BYTES << (region.work * region.itemsize > _L2_BYTES)
+        least = _SECTOR_BYTES
+        if region.bytes_moved > _L2_BYTES:
+            # Memory, unlike the cache, is read in pairs of sectors, which strips should not share.
+            least *= 4 if survey.extents[fast] * region.itemsize % (2 * least) else 2
         while (
             others * ceil(vectors / across) < 0.9 * self.machine.multiprocessors
             and across * lanes * region.itemsize > least
@@ -396,9 +399,11 @@ class _Layout:
             # Steps that wait for each other are over soonest with one element for each thread.
             group = power_of_two(length, power_of_two(length, 2, 8), min(2 * _THREADS, most))
         else:
-            each = _ROUNDS if lanes > 1 else 2 * _ROUNDS
+            each = max(_MOST_ROUNDS, _LONG_ROUNDS // lanes)
             # With fewer rows under way, each stays in the cache from one pass to the next.
             usual = power_of_two(ceil(vectors / each), 1, most if inames[1:] else _THREADS)
+            # A single warp needs no barriers.
+            usual = WARP if usual == 2 * WARP and lanes < _ROUNDS else usual
             filling = power_of_two(min(self.full / (2 * points), vectors), 1, most)
             group = max(usual, filling, power_of_two(vectors / 2, 1, 8))
         return draft.choose("group", group, *(n for n in (8, WARP, 128, 512) if n < length))
@@ -414,7 +419,10 @@ class _Layout:
         group = self._group(draft, inames, lanes)
         if "threads" in draft.given:
             group = min(group, draft.given["threads"])
-        rounds = min(ceil(length / (group * lanes)), _ROUNDS if lanes > 1 else 2 * _ROUNDS)
+        # Only in a whole step do the loads overlap.
+        rounds = max(length // (group * lanes), 1)
+        if rounds > _MOST_ROUNDS:
+            rounds = _ROUNDS if lanes > 1 else min(rounds, 2 * _ROUNDS)
         is_plain = not region.has_steps() and None not in map(survey.lengths.get, inames)
         rounds = draft.choose("unroll", rounds, 1, 2) if is_plain and not self.in_one_block else 1
         parts = [

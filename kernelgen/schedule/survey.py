@@ -307,6 +307,13 @@ class Region:
             for own in loops
         )
 
+    @cached
+    def bytes_moved(self) -> int:
+        """If each array goes through memory once."""
+        return self.itemsize * sum(
+            {s.access.array: self._footprint(s) for s in self.sites}.values()
+        )
+
     def is_a_few_programs(self) -> bool:
         """Whether the band only repeats, a few times, nests that could each fill a device."""
         points, freedom = self.survey.points(self.band), self.survey.freedom
