@@ -124,9 +124,11 @@ class TorchOperator:
 
     def apply(self, values: Sequence[Any]) -> Sequence[Any]:
         """The outputs, as autograd and `torch.func` follow them."""
-        quick = self._saving if torch.is_grad_enabled() else self._quick
+        is_recorded = torch.is_grad_enabled()
+        if not is_recorded and (outputs := self._repeat(values)):
+            return outputs
         try:
-            outputs: Sequence[Any] = quick(*values)
+            outputs = (self._saving if is_recorded else self._quick)(*values)
             return outputs
         except RuntimeError as error:
             # torch has no public way to ask whether one of `torch.func` is under way.
@@ -136,10 +138,22 @@ class TorchOperator:
 
     def dispatch(self, values: Sequence[Any]) -> Sequence[Any]:
         """The outputs, as modes, subclasses and tracers follow them."""
+        if outputs := self._repeat(values):
+            return outputs
         if _PLAIN.issuperset(map(type, values)) and not has_torch_function(values):
             outputs = self._eager(*values)
             return outputs if type(outputs) is tuple else outputs_in(outputs)
         return tuple(self.family.compute(*self._pack(values)))
+
+    def _repeat(self, values: Sequence[Any]) -> Sequence[Any]:
+        """The outputs of a call that is like the latest, and that nothing follows. Else none."""
+        operator = self.operator
+        if operator.updated or has_torch_function(values) or _is_intercepted():
+            return ()
+        if guards.pages:
+            guards.raise_pending_failure()
+        result = operator.repeat(dict(zip(operator.names, values)))  # noqa: B905
+        return () if result is MISS else result if isinstance(result, tuple) else (result,)
 
     def dispatch_in_place(self, values: Sequence[Any]) -> Sequence[Any]:
         """Like `dispatch`, but the arrays that the kernel updates are the outputs."""
@@ -159,25 +173,10 @@ class TorchOperator:
         parameters = ", ".join(f"{kind} arg{at}" for at, kind in enumerate(kinds))
         results = ", ".join("Tensor" for _ in self.operator.knl.outputs)
         torch.library.define(name, f"({parameters}) -> ({results})")
-        torch.library.impl(name, "default", self._make_kernel())
+        torch.library.impl(name, "default", lambda *values: as_returned(self.run(values)))
         torch.library.impl(name, "Autograd", torch.library.fallthrough_kernel)
         torch.library.register_fake(name, lambda *values: as_returned(self.allocate(values)))
         return find_operator(name)
-
-    def _make_kernel(self) -> Callable[..., Any]:
-        """What the dispatcher calls. A call like the latest goes straight to its launches."""
-        operator, names, pending = self.operator, self.operator.names, guards.pages
-        is_direct = not operator.updated
-
-        def kernel(*values: Any) -> Any:
-            if pending:
-                guards.raise_pending_failure()
-            if is_direct:
-                if (result := operator.repeat(dict(zip(names, values)))) is not MISS:  # noqa: B905
-                    return result
-            return as_returned(self.run(values))
-
-        return kernel
 
     def _pack(self, values: Sequence[Any]) -> tuple[Any, ...]:
         """The arguments of the family's operators.
@@ -283,8 +282,11 @@ class TorchOperator:
                 like.new_zeros((), dtype=getattr(torch, dtype)).expand(shape) if s is None else s
                 for s, (shape, dtype, _) in zip(seeds, outputs, strict=True)
             ]
+        values = pick((*values, *seeds, *saved))
+        if is_final and (outputs := member._repeat(values)):
+            return pick_results(outputs)
         compute = member.dispatch if is_final and not any(map(_is_tracked, seeds)) else member.apply
-        return pick_results(compute(pick((*values, *seeds, *saved))))
+        return pick_results(compute(values))
 
     def _push_forward(self, ctx: Any, *tangents: Any) -> Sequence[Any]:
         """It uses none of torch's own operations, which an outer `torch.func.jvp` would miss."""
@@ -306,6 +308,21 @@ class TorchOperator:
 
 def find_operator(name: str) -> Any:
     return getattr(torch.ops.kernelgen, name.removeprefix("kernelgen::")).default
+
+
+def _define_probe() -> Any:
+    """An operator that tells whether a dispatch mode or one of `torch.func` is under way.
+
+    It costs a fraction of a call with tensors, which can go round the dispatcher if neither is.
+    """
+    torch.library.define(name := "kernelgen::is_intercepted", "() -> bool")
+    torch.library.impl(name, "default", bool)
+    for key in ("Python", "FuncTorchDynamicLayerFrontMode"):
+        torch.library.impl(name, key, lambda: True)
+    return find_operator(name)
+
+
+_is_intercepted = _define_probe()
 
 
 def as_returned(outputs: Sequence[Any]) -> Any:

@@ -159,7 +159,14 @@ def test_tracers_and_modes_see_the_operator(torch, random):
     def step(x, function=softmax):
         return torch.autograd.grad(function(x).square().sum(), x)[0]
 
+    step(x)
     traced = make_fx(lambda x: step(x))(x)
+    y, seed = softmax(x), other.detach()
+    backward = make_fx(lambda seed: torch.autograd.grad(y, x, seed, retain_graph=True)[0])(
+        x.detach()
+    )
+    within = torch.func.grad(lambda a: (a * torch.autograd.grad(y, x, seed)[0]).sum())(seed)
+    torch.testing.assert_close(backward(seed), within)
     torch.testing.assert_close(traced(other), step(other, lambda x: x.softmax(1)))
     seen = []
 
