@@ -128,8 +128,8 @@ class TorchOperator:
         if not is_recorded and (outputs := self._repeat(values)):
             return outputs
         try:
-            outputs = (self._saving if is_recorded else self._quick)(*values)
-            return outputs
+            recorded: Sequence[Any] = (self._saving if is_recorded else self._quick)(*values)
+            return recorded
         except RuntimeError as error:
             # torch has no public way to ask whether one of `torch.func` is under way.
             if "setup_context" not in str(error):
@@ -283,8 +283,8 @@ class TorchOperator:
                 for s, (shape, dtype, _) in zip(seeds, outputs, strict=True)
             ]
         values = pick((*values, *seeds, *saved))
-        if is_final and (outputs := member._repeat(values)):
-            return pick_results(outputs)
+        if is_final and (gradients := member._repeat(values)):
+            return pick_results(gradients)
         compute = member.dispatch if is_final and not any(map(_is_tracked, seeds)) else member.apply
         return pick_results(compute(values))
 

@@ -47,7 +47,7 @@ def block_reduction(env: Environment, statement: Statement, context: Context) ->
         return If(conjunction(tests), (node,)) if tests else node
 
     term = values.operand(statement.value, dtype)
-    return (
+    code = (
         Store(total, values.identity(update, dtype)),
         only_for(statement, Store(total, term, statement.line)),
         *_Combiner(env, statement, context, total).code(),
@@ -56,6 +56,11 @@ def block_reduction(env: Environment, statement: Statement, context: Context) ->
             Store(target, values.accumulated(statement, target, total), statement.line),
         ),
     )
+    # All threads skip the barriers of a loop's rest that only large sizes have.
+    needs = (c for c in statement.domain if c.names <= env.knl.sizes and not c.reads_data)
+    if unmet := tuple(c for c in needs if c.const < -1 and not context.implies(c)):
+        return (If(values.holds(unmet), code),)
+    return code
 
 
 class _Combiner:

@@ -20,7 +20,7 @@ from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.nest import Nest
 from kernelgen.ir.statement import rewrite_statements
 from kernelgen.ir.tags import THREAD_AXES, UNROLLED
-from kernelgen.ir.variable import Generated, Temporary
+from kernelgen.ir.variable import Generated, Staged, Temporary
 
 _MOST_FOLDED_SITES = 12
 """The test of a folded array's lifetimes takes time cubic in its accesses."""
@@ -35,8 +35,8 @@ class _Axis(NamedTuple):
     subscripts: Mapping[Access, Affine]
     is_folded: bool = False
     """Whether different subscripts now share a cell within one iteration of the owning loops."""
-    owners: tuple[Expr, ...] = ()
-    """The thread loops that leave the subscript, and join the key."""
+    owners: Mapping[Access, tuple[Expr, ...]] = {}
+    """For each access, the thread loops that leave the subscript, and join the key."""
 
 
 Contracted = Mapping[str, frozenset[str]]
@@ -56,6 +56,10 @@ def contractions(knl: Kernel, nest: Nest) -> Iterator[tuple[Kernel, Contracted]]
     rings: dict[str, dict[int, _Axis]] = {}
     for array in arrays:
         if not (uses := sites.get(array.name)):
+            continue
+        if isinstance(array, Staged):
+            if len(array.shape) == 1 and (part := _own_part(knl, uses, 0)):
+                windows[array.name] = {0: part}
             continue
         guarded = {axis for site in uses for axis in unproved_axes(knl, site)}
         if not guarded and not uses[0].key and _is_passed_on_at_once(uses):
@@ -80,7 +84,8 @@ def contractions(knl: Kernel, nest: Nest) -> Iterator[tuple[Kernel, Contracted]]
 def _may_contract(temporary: Temporary) -> bool:
     """One whose place or layout the user has chosen stays as it is."""
     layout = temporary.space, temporary.order, temporary.padding, temporary.swizzle
-    return not isinstance(temporary, Generated) and bool(temporary.shape) and not any(layout)
+    is_open = isinstance(temporary, Staged) or not isinstance(temporary, Generated)
+    return is_open and bool(temporary.shape) and not any(layout)
 
 
 def _is_passed_on_at_once(sites: Sequence[Site]) -> bool:
@@ -104,11 +109,12 @@ def _own_part(knl: Kernel, sites: Sequence[Site], axis: int) -> _Axis | None:
     def of_threads(atom: Expr) -> bool:
         return all(knl.tags.get(name) in THREAD_AXES for name in atom.names)
 
-    shared = sites[0].index[axis].part(of_threads)
-    if not shared.terms or any(site.statement.mma and not site.writes for site in sites):
+    if any(site.statement.mma and not site.writes for site in sites):
         return None
-    subscripts, layouts = {}, set()
+    subscripts, owners, layouts = {}, {}, set()
     for site in sites:
+        if not (shared := site.index[axis].part(of_threads)).terms:
+            return None
         rest, ranges = site.index[axis] - shared, box(site.statement.domain)
         digits = sorted(rest.terms, key=rest.terms.__getitem__)
         if not all(isinstance(d, Var) and knl.tags.get(d.name) in UNROLLED for d in digits):
@@ -120,13 +126,16 @@ def _own_part(knl: Kernel, sites: Sequence[Site], axis: int) -> _Axis | None:
                 return None
             subscript, length = subscript + length * affine(digit), length * (int(high) + 1)
         subscripts[site.access] = subscript
-        threads = tuple(ranges.get(Var(name)) for name in sorted(shared.names))
+        names = sorted(shared.names, key=knl.tags.__getitem__)
+        owners[site.access] = tuple(map(Var, names))
+        by_axis = shared.rewritten(substitution({name: Var(knl.tags[name]) for name in names}))
+        threads = by_axis, *map(ranges.get, owners[site.access])
         layouts.add((rest.const, threads, *((rest.terms[d], ranges[d]) for d in digits)))
     form, domain = sites[0].index[axis], sites[0].statement.domain
     ends = tuple(c for c in domain if len(c.names) == 1 and c.names <= form.names)
     if len(layouts) > 1 or not _tells_apart(form, ends):
         return None
-    return _Axis(constant(length), subscripts, owners=tuple(map(Var, sorted(shared.names))))
+    return _Axis(constant(length), subscripts, owners=owners)
 
 
 @lru_cache(maxsize=64)
@@ -218,7 +227,7 @@ def _with_axes(knl: Kernel, changes: Mapping[str, Mapping[int, _Axis]]) -> Kerne
         )
         # The old subscript tells apart the values that now pass through one cell.
         folded = (access.index[position] for position, axis in axes.items() if axis.is_folded)
-        owners = (owner for axis in axes.values() for owner in axis.owners)
+        owners = (owner for axis in axes.values() for owner in axis.owners.get(access, ()))
         return Access(access.array, kept, (*access.key, *folded, *owners))
 
     statements = rewrite_statements(knl.statements, access_rewriter(changes, contract))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from math import ceil, gcd, inf, prod
 
+from kernelgen.errors import TransformError
 from kernelgen.ir.cached import cached
 from kernelgen.ir.evaluate import evaluate
 from kernelgen.ir.expr import Access, Var, walk
@@ -13,6 +14,7 @@ from kernelgen.ir.variable import UserTemporary
 from kernelgen.lower.machine import WARP, Machine
 from kernelgen.schedule.draft import Draft, Part, Recipe
 from kernelgen.schedule.gpu_steps import stays_in_one_block
+from kernelgen.schedule.held_rows import hold_rows, rows_to_hold
 from kernelgen.schedule.joining import packing_recipes
 from kernelgen.schedule.product_recipes import product_recipes
 from kernelgen.schedule.products import VECTOR_BYTES, product_in
@@ -37,6 +39,8 @@ _TILE_BYTES = 16 << 10
 _MOST_PLANES = 64
 """A block has no more threads along its third axis."""
 _MOST_UNROLLED = 1100
+_HELD_BYTES = 64
+"""What a thread keeps of a row."""
 _BYTES_ALONE, _BYTES_TOGETHER = 32, 18
 """The most that a multiprocessor gets from memory in a cycle, where few or all of them ask."""
 _SECTOR_BYTES, _L2_BYTES = 32, 32 << 20
@@ -57,6 +61,8 @@ def gpu_recipes(region: Region, machine: Machine) -> Iterator[Recipe]:
     if arrays := layout.small_working_sets():
         yield partial(layout.threads_with_registers, arrays)
     if layout.wants_rows():
+        if not layout.in_one_block and (held := rows_to_hold(region)):
+            yield partial(layout.threads_holding_rows, held)
         yield layout.threads_along_rows
     if not region.below and not layout.in_one_block and (transposed := region.transposed_reads()):
         yield partial(layout.transposed_tiles, *transposed)
@@ -295,19 +301,15 @@ class _Layout:
         """How many threads lie across the columns. Narrow strips give more blocks."""
         region, survey = self.region, self.region.survey
         vectors = survey.extents[fast] / lanes
-        across, others = (
-            power_of_two(vectors, 1, WARP),
-            survey.points(region.band) / vectors / lanes,
-        )
-        least = _SECTOR_BYTES
-        if region.bytes_moved > _L2_BYTES:
+        across = widest = power_of_two(vectors, 1, WARP)
+        others = survey.points(region.band) // survey.extents[fast]
+        wanted, least = 0.9 * self.machine.multiprocessors / others, _SECTOR_BYTES
+        if is_large := region.bytes_moved > _L2_BYTES:
             # Memory, unlike the cache, is read in pairs of sectors, which strips should not share.
             least *= 4 if survey.extents[fast] * region.itemsize % (2 * least) else 2
-        while (
-            others * ceil(vectors / across) < 0.9 * self.machine.multiprocessors
-            and across * lanes * region.itemsize > least
-            and across * length > 2 * _ROUNDS * _THREADS
-        ):
+        while ceil(vectors / across) < wanted and across * length > 2 * _ROUNDS * _THREADS:
+            if across * lanes * region.itemsize <= least:
+                return draft.choose("tile", widest if is_large else across)  # Pieces will do it.
             across //= 2
         return draft.choose("tile", across)
 
@@ -405,7 +407,7 @@ class _Layout:
             # A single warp needs no barriers.
             usual = WARP if usual == 2 * WARP and lanes < _ROUNDS else usual
             filling = power_of_two(min(self.full / (2 * points), vectors), 1, most)
-            group = max(usual, filling, power_of_two(vectors / 2, 1, 8))
+            group = max(usual, filling, power_of_two(vectors / 4, 1, 8))
         return draft.choose("group", group, *(n for n in (8, WARP, 128, 512) if n < length))
 
     def threads_along_rows(self, draft: Draft) -> None:
@@ -457,13 +459,39 @@ class _Layout:
             else:
                 draft.cut(iname, "step", *parts)
         self._spread_banks(draft, inames)
-        if band and down == 1 and (group == 1 or not self.in_one_block):
+        if down == 1 and (group == 1 or not self.in_one_block):
             # Rows that share a block share its local memory, and wait at each other's barriers.
             threads = self._block_threads(draft, survey.points(band) * group)
-            count = (WARP if region.has_steps() else threads) // group
-            rows = Part("row", count, "l.1" if group > 1 else "l.0")
-            band[-1] = draft.cut(band[-1], "block", rows)["block"]
+            band = self._stack_rows(draft, band, group, WARP if region.has_steps() else threads)
         self._blocks(draft, band, first_axis=int(pieces > 1))
+
+    def _stack_rows(self, draft: Draft, band: list[str], group: int, threads: int) -> list[str]:
+        """Fill a block with the groups of the band's last loops. Returns the other loops."""
+        band, blocks, spare = list(band), list[str](), threads // group
+        for tag in ("l.0", "l.1", "l.2")[group > 1 :]:
+            if band and spare > 1:
+                count = min(spare, _MOST_PLANES) if tag == "l.2" else spare
+                if band[1:]:
+                    count = power_of_two(self.region.survey.extents[band[-1]], 2, count)
+                blocks.insert(0, draft.cut(band.pop(), "block", Part("row", count, tag))["block"])
+                spare //= count
+        return band + blocks
+
+    def threads_holding_rows(self, arrays: list[str], draft: Draft) -> None:
+        """`threads_along_rows`, where each thread reads its part of the arrays only once."""
+        region, inames = self.region, self.region.row_loops()
+        draft.comment(f"A group of threads shares {', '.join(inames)}.")
+        lanes, length = self._lanes(draft, inames), region.survey.extents[inames[0]]
+        wanted = ceil(length * len(arrays) * region.itemsize / _HELD_BYTES)
+        group = power_of_two(wanted, 2, self.machine.block_threads)
+        group = draft.choose("group", group, max(group // 2, 2))
+        rounds = Part("round", ceil(length / (group * lanes)), "unr")
+        if rounds.length * lanes > _HELD_BYTES:
+            raise TransformError(f"{group} threads cannot hold a row of {length} elements.")
+        parts = rounds, Part("thread", group, "l.0"), Part("lane", lanes, "vec")
+        hold_rows(draft, inames, arrays, *parts)
+        band, threads = region.by_contiguity(region.band), draft.choose("threads", 4 * WARP, 256)
+        self._blocks(draft, self._stack_rows(draft, band, group, threads))
 
     def _loop_around(self, inames: Sequence[str]) -> str | None:
         """A long loop of the one reduction that threads share along `inames`, if it has another."""

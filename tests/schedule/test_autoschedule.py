@@ -103,9 +103,9 @@ CASES = {
         "for i; <> t = max(j, x[i,j]); <> s = sum(j, exp(x[i,j] - t));"
         "y[i,j] = exp(x[i,j] - t)/s; end",
         {"x": floats(11, 130)},
-        "j_thread i_row",
+        "j_thread i_row add_prefetch j_rest",
         "j_lane",
-        {"m": 128},
+        {"n": 1 << 16, "m": 96},
     ),
     "total": Case(
         "{[i]: 0<=i<n}", "s[0] = sum(i, x[i])", {"x": floats(2100)}, "i_piece", "g.0 vec"
@@ -336,6 +336,19 @@ def test_one_schedule_serves_every_dtype_and_size_on_every_device(device):
         np.arange(6, dtype=np.int8).reshape(2, 3),
     ):
         assert_same(kg.compile(knl, device)(x=x), x.sum(axis=1))
+
+
+def test_a_row_that_is_read_again_takes_few_registers(capsys):
+    _, scheduled, _ = planned(CASES["softmax"], "cuda", capsys)
+    typed = kg.add_dtypes(scheduled, {"x": "float32"})
+    assert "float x_fetch[12];" in kg.generate_source(typed, "cuda")
+
+
+def test_a_short_last_axis_leaves_no_threads_idle():
+    domain = "{[b,i,j,k]: 0<=b<count and 0<=i<m and 0<=j,k<n}"
+    knl = kg.make_kernel(domain, "c[b,i,j] = sum(k, a[b,i,k]*w[b,k,j])")
+    knl = autoschedule(knl, "cuda", {"count": 8, "m": 1 << 20, "n": 3})
+    assert "(4, 64) threads" in kg.generate_source(kg.add_dtypes(knl, {"a,w": "float32"}), "cuda")
 
 
 def test_a_parameter_replaces_one_choice(capsys):
