@@ -15,7 +15,7 @@ from kernelgen.ir.affine import affine
 from kernelgen.ir.dtypes import WEAK, dtype_name
 from kernelgen.ir.expr import Const, Expr, Op
 from kernelgen.ir.primitives import FUNCTIONS
-from kernelgen.python.arrays import assign, elementwise, strengthened
+from kernelgen.python.arrays import always_array, assign, elementwise, strengthened
 from kernelgen.python.emitter import Emitter
 from kernelgen.python.registry import HANDLERS, implements
 from kernelgen.python.values import Array, as_expr, describe, is_scalar
@@ -121,7 +121,7 @@ def _where(emitter: Emitter, condition: Any, x: Any, y: Any) -> Any:
     def element(test: Expr, *branches: Expr) -> Expr:
         return strengthened(emitter, Op("where", (emitter.condition(test), *branches)))
 
-    return elementwise(emitter, element, condition, x, y)
+    return always_array(emitter, elementwise(emitter, element, condition, x, y))
 
 
 def part_of(name: str, emitter: Emitter, value: Any) -> Any:
@@ -199,6 +199,11 @@ def _math(name: str, operand_type: str, emitter: Emitter, *operands: Any) -> Exp
 def _log(emitter: Emitter, x: Any, base: Any = None) -> Expr:
     natural = _math("log", "float", emitter, x)
     return natural if base is None else Op("divide", (natural, _log(emitter, base)))
+
+
+@implements(math.ldexp)
+def _ldexp(emitter: Emitter, x: Any, i: Any) -> Expr:
+    return Op("cast", (Op("ldexp", (Op("cast", (as_expr(x),), "float"), as_expr(i))),), "float")
 
 
 @implements(cmath.phase)

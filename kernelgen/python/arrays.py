@@ -201,6 +201,14 @@ def broadcast(emitter: Emitter, array: Array, shape: Shape) -> Array:
     return Array(shape, element)
 
 
+def always_array(emitter: Emitter, result: Any) -> Any:
+    """For where numpy gives an array even with no axes. Only a change in place tells it apart."""
+    if isinstance(result, Array) or emitter.is_line_expanded:
+        return as_array(emitter, result)
+    emitter.axisless[result] = emitter.line
+    return result
+
+
 def reusable(emitter: Emitter, array: Array) -> Array:
     """The array, in a form whose elements are cheap to use many times."""
     if not array.shape:

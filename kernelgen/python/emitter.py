@@ -39,7 +39,8 @@ class NeedsExpansion(ParseError):
     """`line` has to be read the long way. If that fails too, this is the user's error.
 
     The long way for a branch is to read the statements after it once in each side; for a loop, to
-    read its first iteration apart; and for a boolean mask, to pack what it selects.
+    read its first iteration apart; for a boolean mask, to pack what it selects; and for an array
+    with no axes, to store it as one.
     """
 
     def __init__(self, message: str, line: Line) -> None:
@@ -91,6 +92,8 @@ class Emitter:
         """Such copies, whose arrays have changed since."""
         self.capacities: dict[Expr, Affine] = {}
         """The most that the length of a slice can be."""
+        self.axisless: dict[Expr, Line] = {}
+        """The numbers that stand for arrays with no axes, with the lines that make those."""
         self.is_conditional = False
         """Whether the statement at hand is in a loop or a branch."""
         self.open_loops: list[str] = []
@@ -221,6 +224,8 @@ class Emitter:
         self.note_write(name := target.array)
         if self.variables[name].dtype is None and isinstance(self.variables[name], UserTemporary):
             self._widen(name, self.type_of(value))
+        if value in self.axisless and name not in self.arrays:
+            self.axisless[target] = self.axisless[value]
         self.builder.assign(target, value, self.line, atomic=atomic)
 
     def note_write(self, name: str) -> None:

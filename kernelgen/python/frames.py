@@ -46,12 +46,13 @@ class Frame:
             self.values[name] = self.homes[name]
         else:
             self.values[name] = lasting(self.emitter, value, name)
-        if name in self.flow.doubtful:
+        if name in self.flow.doubtful and _sure(name) not in self.values:
             self.bind(has_flag(name), True)
+            self.values[_sure(name)] = True
 
     def read(self, name: str) -> Any:
         value = self.values.get(name, UNDEFINED)
-        is_assigned = self.values.get(has_flag(name), True)
+        is_assigned = _sure(name) in self.values or self.values.get(has_flag(name), True)
         if (value is UNDEFINED or is_assigned is False) and not name.startswith("%"):
             raise ParseError(f"'{name}' is used before it is assigned.")
         if isinstance(is_assigned, Expr):
@@ -65,6 +66,11 @@ class Frame:
         """The arrays that the caller can still use, or that these names hold in `values`."""
         held = arrays_in(tuple(map(values.get, names)))
         return {*self.older_arrays, *(str(array.buffer) for array in held)}
+
+
+def _sure(name: str) -> str:
+    """Marks a name as assigned, to the end of the block. Its flag would keep a loop sequential."""
+    return f"%sure_{name}"
 
 
 def lasting(emitter: Emitter, value: Any, stem: str) -> Any:

@@ -13,11 +13,12 @@ from kernelgen.errors import ParseError
 from kernelgen.frontend.builder import between
 from kernelgen.ir.affine import Affine, affine
 from kernelgen.ir.dtypes import kind
-from kernelgen.ir.expr import Const, Expr, Op, Operation, Reduce, Var, fold
+from kernelgen.ir.expr import TRUE, Const, Expr, Op, Operation, Reduce, Var, fold
 from kernelgen.ir.reducers import REDUCER_OF_UPDATE, REDUCERS
 from kernelgen.python.arithmetic import astype, call_ufunc, dtype_from, isclose, operate, stored_in
 from kernelgen.python.arrays import (
     ONE,
+    always_array,
     as_array,
     broadcast,
     common_shape,
@@ -258,7 +259,11 @@ def matmul(emitter: Emitter, x1: Any, x2: Any, out: Any = None) -> Any:
 
 
 @implements(np.tensordot)
-def _tensordot(emitter: Emitter, a: Any, b: Any, axes: Any = 2) -> Any:
+def _numpy_tensordot(emitter: Emitter, a: Any, b: Any, axes: Any = 2) -> Any:
+    return always_array(emitter, _tensordot(emitter, a, b, axes))
+
+
+def _tensordot(emitter: Emitter, a: Any, b: Any, axes: Any) -> Any:
     left, right = whole_array(emitter, a), whole_array(emitter, b)
     if isinstance(axes, int):
         axes = tuple(range(-axes, 0)), tuple(range(axes))
@@ -315,8 +320,8 @@ def _einsum(
     kept = _labels(output, len(output.replace("...", "")) + len(batch))
     if len(set(kept)) < len(kept) or not set(kept) <= counts.keys():
         raise ParseError(f"the result in '{subscripts}' must name axes of the inputs, each once.")
-    if len(arrays) > 2 and (dtype := dtype_from(result_type(emitter, *arrays))):
-        arrays[0] = as_array(emitter, astype(emitter, arrays[0], dtype, copy=False))
+    if len(arrays) > 2:
+        arrays[0] = _in_common_dtype(emitter, *arrays)
     while len(arrays) > 2:
         # Two at a time, which saves a loop for each further array.
         later = {*kept, *(label for own in labels[2:] for label in own)}
@@ -328,6 +333,14 @@ def _einsum(
         # With nothing to multiply or to sum, numpy gives a view.
         result = replace(result, buffer=arrays[0].buffer, may_be_copy=arrays[0].may_be_copy)
     return stored_in(emitter, out, result)
+
+
+def _in_common_dtype(emitter: Emitter, array: Array, *others: Array) -> Array:
+    if dtype := dtype_from(result_type(emitter, array, *others)):
+        return as_array(emitter, astype(emitter, array, dtype, copy=False))
+    # A branch that is never taken lends its type, whatever the call makes that.
+    unread = fold("add", (other.element((Const(0),) * other.ndim) for other in others))
+    return Array(array.shape, lambda index: Op("where", (TRUE, array.element(index), unread)))
 
 
 def _labels(term: str, rank: int) -> list[str | int]:

@@ -15,6 +15,7 @@ from kernelgen.ir.expr import FALSE, Access, Const, Expr, Reduce, Var, all_of
 from kernelgen.python import stand_ins
 from kernelgen.python.arithmetic import stored_in
 from kernelgen.python.arrays import assign, length_of, whole_array
+from kernelgen.python.emitter import NeedsExpansion
 from kernelgen.python.expressions import Evaluator
 from kernelgen.python.flow import RESULT, assigned
 from kernelgen.python.folding import inliner_of
@@ -190,6 +191,8 @@ class Executor(Evaluator):
             old, operand = self.evaluate_all([node.target, node.value])
             if isinstance(old, FrozenList):
                 raise ParseError("a list cannot change in a kernel. Use an array, or a tuple.")
+            if isinstance(old, Expr) and (line := self.emitter.axisless.get(old)):
+                raise NeedsExpansion("this array has no axes, and is changed in place.", line)
             new = self.binary(node.op, old, operand)
             if isinstance(old, Array):
                 stored_in(self.emitter, old, new)

@@ -29,13 +29,17 @@ class SequentialLine:
 def find_sequential_lines(knl: Kernel, sizes: Mapping[str, int]) -> tuple[SequentialLine, ...]:
     """The reasons speak of the source's loops. Lines that share their loops are named once."""
     concurrent = {iname for iname, tag in knl.tags.items() if tag in (*AXES, AUTO)}
-    spread = {s.line for s in with_rules_expanded(knl).statements if concurrent & set(s.inames)}
+    statements = with_rules_expanded(knl).statements
+    spread = {s.line for s in statements if concurrent & set(s.inames)}
+    # A temporary that has been inlined is computed in no loops of its own.
+    running = {s.id for s in statements}
     survey = Survey(with_rules_expanded(unscheduled(knl)), sizes, {})
     around_spread = {loop for s in survey.knl.statements if s.line in spread for loop in s.loops}
     named, lines = set(around_spread), []
     for position in sorted(range(len(survey.knl.statements)), key=survey.instances, reverse=True):
         statement = survey.knl.statements[position]
-        if survey.instances(position) > _FEW_INSTANCES and not named.issuperset(statement.loops):
+        is_dear = statement.id in running and survey.instances(position) > _FEW_INSTANCES
+        if is_dear and not named.issuperset(statement.loops):
             named.update(statement.loops)
             inames = (loop.iname for loop in statement.loops if not loop.flag)
             reasons = tuple(_reason(survey, iname, position) for iname in inames)

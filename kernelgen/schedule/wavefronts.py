@@ -61,7 +61,7 @@ def _skewed(draft: Draft, judge: Judge, outer: str, inner: str) -> tuple[Draft, 
         equations = [f"{wave} = {slope * variable(outer) + variable(inner)}", f"{lane} = {outer}"]
         with suppress(*REFUSALS):
             skewed.call(affine_map_inames, f"{outer},{inner}", f"{wave},{lane}", equations)
-            if judge.survey(skewed).freedom[lane] == Freedom.PARALLEL:
+            if judge.survey(skewed).freedom[lane] <= Freedom.ATOMIC:
                 judge.proof(skewed)
                 return skewed, wave
     return None

@@ -1,5 +1,7 @@
 """Array statements mean what they mean to numpy."""
 
+import math
+
 import numpy as np
 import pytest
 from python.oracle import as_python
@@ -166,3 +168,24 @@ def test_on_every_device(device):
         return weights / weights.sum(axis=-1, keepdims=True) @ v
 
     as_python(attention, *RNG.normal(size=(3, 20, 8)), device=device)
+
+
+def test_where_and_tensordot_give_arrays_even_with_no_axes():
+    def shared(x):
+        first, second = np.where(x[0] > 0, x[1], x[2]), np.tensordot(x, x, 1)
+        again, once_more = first, second
+        again += 1
+        once_more *= 2
+        return first + second, math.ldexp(x[1], len(x))
+
+    as_python(shared, np.arange(3.0))
+
+
+def test_einsum_promotes_open_dtypes_before_it_multiplies():
+    @kg.kernel
+    def chain(a: "[:, :]", b: "[:, :]", x: "[:]", y: "[:]"):  # noqa: F722
+        y[:] = np.einsum("ij,jk,k->i", a, b, x)
+
+    for n in (3, 0):
+        a, b, x = np.full((2, 4), 100, np.int8), np.full((4, n), 100, np.int8), np.ones(n)
+        assert list(kg.compile(chain, "cpu")(a=a, b=b, x=x, y=np.empty(2))) == [40_000 * n] * 2
