@@ -63,7 +63,11 @@ from kernelgen.transforms.data import (
     precompute as precompute,
 )
 from kernelgen.transforms.edges import zero_fill as zero_fill
-from kernelgen.transforms.hoisting import hoist_reduction as hoist_reduction
+from kernelgen.transforms.hoisting import (
+    defer_loops as defer_loops,
+    hoist_reduction as hoist_reduction,
+    push_terms as push_terms,
+)
 from kernelgen.transforms.inlining import assignment_to_subst as assignment_to_subst
 from kernelgen.transforms.inspection import ArrayAccess as ArrayAccess, accesses as accesses
 from kernelgen.transforms.layout import (

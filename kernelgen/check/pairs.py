@@ -23,7 +23,7 @@ from kernelgen.check.placement import OWNER_AXES, Placement
 from kernelgen.ir.affine import Affine, Constraints, affine, all_equal, equal, within_shape
 from kernelgen.ir.expr import Op, is_division
 from kernelgen.ir.records import replace
-from kernelgen.ir.statement import Time
+from kernelgen.ir.statement import Statement, Time
 from kernelgen.ir.variable import Accumulator, Generated
 
 Matched = list[tuple[Affine, Affine]]
@@ -158,17 +158,29 @@ def source_times(placement: Placement, site: Site, mark: str) -> list[SourceTime
     served = site.statement.serves
     if served is None or _is_internal(placement, site, served.array):
         return [SourceTime(site, (), site.time)]
-    stood_for = []
-    for use in placement.sites[served.array]:
-        if use.statement.serves is None or use.statement.serves.array != served.array:
-            move = primer(frozenset(use.statement.inames), mark)
-            cell = map(affine, served.children)
-            same = all_equal(zip(cell, map(move, use.index + use.key), strict=True))
-            for origin in source_times(placement, use, mark + "^"):
-                for piece in use.instances:
-                    constraints = (*same, *map(move, piece + origin.constraints))
-                    stood_for.append(SourceTime(origin.site, constraints, moved(origin.time, move)))
+    own = (u for u in placement.sites[served.array] if not _serves(u.statement, served.array))
+    uses, stood_for = list(own), []
+    writes = [use for use in uses if use.writes]
+    if site.writes and writes and not any(_may_be_skipped(use.statement) for use in writes):
+        # Each cell that is stored has then been written, and others may read it meanwhile.
+        uses = writes
+    for use in uses:
+        move = primer(frozenset(use.statement.inames), mark)
+        cell = map(affine, served.children)
+        same = all_equal(zip(cell, map(move, use.index + use.key), strict=True))
+        for origin in source_times(placement, use, mark + "^"):
+            for piece in use.instances:
+                constraints = (*same, *map(move, piece + origin.constraints))
+                stood_for.append(SourceTime(origin.site, constraints, moved(origin.time, move)))
     return stood_for
+
+
+def _serves(statement: Statement, array: str) -> bool:
+    return statement.serves is not None and statement.serves.array == array
+
+
+def _may_be_skipped(statement: Statement) -> bool:
+    return bool(statement.conditions) or any(c.reads_data for c in statement.domain)
 
 
 def _is_internal(placement: Placement, site: Site, served: str) -> bool:

@@ -23,6 +23,8 @@ _DTYPES = ("float32", "float64")
 _SMALL = 32
 """A matrix up to this size is factored whole."""
 _PANEL = 32
+_LARGE, _FEW = 512, 4
+"""For so few matrices of this size, a CUDA graph with a launch for each column beats one block."""
 
 
 class SingularMatrixError(kg.KernelgenError, np.linalg.LinAlgError):
@@ -142,6 +144,82 @@ def blocked_lu(dtype: str) -> kg.Kernel:
     return kg.make_kernel(domains, _BLOCKED, [*_declarations(dtype), panel], name="lu_factor")
 
 
+# For a whole GPU. A column's step is one pass over a transposed panel, from one copy to the other.
+# The other columns then take the panel's exchanges of rows all at once.
+_WIDE = """
+    for b
+      lu[b,u,v] = a[b,u,v]
+      for s
+        panel[0,c,r] = lu[b, r, FIRST+c]
+        for d
+          p = argmax(later, abs(panel[d%2,d,later]))
+          piv[b, FIRST+d] = p
+          pivot = panel[d%2,d,p]
+          for c, r
+            source = where(r == FIRST+d, p, where(r == p, FIRST+d, r))
+            old = panel[d%2,c,source]
+            top = panel[d%2,c,p]
+            leading = panel[d%2,d,source]
+            factor = leading / where(pivot == 0, 1, pivot)
+            is_done = r <= FIRST+d or c < d
+            panel[(d+1)%2,c,r] = where(is_done, old, where(c == d, factor, old - factor*top))
+          end
+          if pivot == 0
+            zero_pivots[0] = zero_pivots[0] + 1 {atomic}
+          end
+        end
+        for side, c
+          row = where(side == 0, piv[b, FIRST+c], FIRST+c)
+          for back
+            step = min(FIRST + WIDTH, n) - 1 - back
+            other = piv[b, step]
+            row = where(row == step, other, where(row == other, step, row))
+          end
+          origin[side,c] = row
+        end
+        moved[side,c,v] = lu[b, origin[side,c], v]
+        for v, c
+          lu[b, piv[b, FIRST+c], v] = moved[0,c,v]
+        end
+        for c, v
+          lu[b, FIRST+c, v] = moved[1,c,v]
+        end
+        lu[b, r, FIRST+c] = panel[min(WIDTH, n - FIRST)%2, c, r]
+        for half
+          lu[b, HALF+e, right] -= sum(g, lu[b, HALF+e, FIRST+g] * lu[b, FIRST+g, right])
+          for right, e
+            lu[b, HALF+e, right] -= sum(f, lu[b, HALF+e, HALF+f] * lu[b, HALF+f, right])
+          end
+        end
+        lu[b, AFTER+i, AFTER+j] -= sum(k, lu[b, AFTER+i, FIRST+k] * lu[b, FIRST+k, AFTER+j])
+      end
+    end
+"""
+
+
+@recipe
+def wide_lu(dtype: str, width: int = 2 * _PANEL) -> kg.Kernel:
+    first, after = f"{width}*s", f"({width}*s + {width})"
+    domains = [
+        *(box(b="count"), box(u="n"), box(v="n"), box(k=width), box(e=_PANEL), box(f="e")),
+        *(box(side=2), box(half=width // _PANEL), box(g=f"{_PANEL}*half")),
+        f"{{[s]: 0 <= {first} < n}}",
+        *(f"{{[{x}]: 0 <= {x} < {width} and {first} + {x} < n}}" for x in ("d", "c", "back")),
+        f"{{[r]: {first} <= r < n}}",
+        f"{{[later]: {first} + d <= later < n}}",
+        f"{{[right]: {after} <= right < n}}",
+        box(i=f"n - {after}", j=f"n - {after}"),
+    ]
+    text = _WIDE.replace("HALF", f"FIRST+{_PANEL}*half").replace("WIDTH", str(width))
+    temporaries = [
+        kg.TemporaryVariable("panel", dtype, (2, width, "n")),
+        kg.TemporaryVariable("moved", dtype, (2, width, "n")),
+        kg.TemporaryVariable("origin", "int32", (2, width)),
+    ]
+    text = text.replace("FIRST", first).replace("AFTER", after)
+    return kg.make_kernel(domains, text, [*_declarations(dtype), *temporaries], name="lu_factor")
+
+
 def _square(given: Any, name: str) -> tuple[Array, tuple[int, ...], int]:
     """The matrices along one batch axis, the shape of the batch, and their size."""
     a = operand(given, name, least_ndim=2)
@@ -171,8 +249,14 @@ def lu_factor(a: Array, check_singular: bool = True, device: Any = None) -> Job:
             raise SingularMatrixError(f"{matrix} is singular: the pivot of column {column} is 0.")
         return lu, reshaped(result.piv, (*batch, n))
 
-    knl = small_lu(dtype_of(a), n) if 1 < n <= _SMALL else blocked_lu(dtype_of(a))
-    return Job(knl, {"a": a}, device_for(device, a), finish)
+    device = device_for(device, a)
+    if 1 < n <= _SMALL:
+        knl = small_lu(dtype_of(a), n)
+    elif n >= _LARGE and prod(batch) <= _FEW and kg.device_info(device).id.startswith("cuda"):
+        knl = wide_lu(dtype_of(a))
+    else:
+        knl = blocked_lu(dtype_of(a))
+    return Job(knl, {"a": a}, device, finish)
 
 
 @recipe

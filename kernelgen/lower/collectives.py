@@ -9,7 +9,7 @@ from kernelgen.ir.affine import Affine, constant, equal, variable
 from kernelgen.ir.dtypes import INDEX, is_tuple, item_types, itemsize, kind
 from kernelgen.ir.expr import Access, Const, Expr, Monoid, Op
 from kernelgen.ir.primitives.tuples import item_of
-from kernelgen.ir.reducers import is_ordered
+from kernelgen.ir.reducers import SEARCHES, is_ordered
 from kernelgen.ir.statement import Statement, Update
 from kernelgen.lower.context import Context
 from kernelgen.lower.environment import Environment
@@ -17,6 +17,9 @@ from kernelgen.lower.machine import WARP
 from kernelgen.lower.outline import thread_number
 from kernelgen.lower.program import Barrier, Body, If, Node, Store
 from kernelgen.lower.statements import conjunction
+
+_SCHEDULERS = 4
+"""So many warps of a multiprocessor start an instruction at once."""
 
 
 def for_receivers(env: Environment, statement: Statement) -> Statement:
@@ -107,6 +110,9 @@ class _Combiner:
             yield Store(
                 other, Op("tuple", tuple(self._shuffled(i, distance) for i in items), dtype)
             )
+            if self.update in SEARCHES.values():
+                yield self._absorb(total, other)
+                continue
             is_lower = self.values.holds((distance - 1 - self.rank % (2 * distance),))
             left = Op("where", (is_lower, total, other), dtype)
             right = Op("where", (is_lower, other, total), dtype)
@@ -137,14 +143,21 @@ class _Combiner:
             if is_power_of_two
             else Op("where", (values.holds((warps - 1 - lane,)), cell(lane), nothing), self.dtype)
         )
-        return [
+        by_warp = (
             *self._butterfly(WARP),
             If(values.holds(equal(lane, 0)), (Store(cell(self.rank // WARP), self.total),)),
             Barrier(),
-            Store(self.total, from_a_warp),
-            Barrier(),
-            *self._butterfly(warps if is_power_of_two else WARP),
-        ]
+        )
+        load = Store(self.total, from_a_warp)
+        across = self._butterfly(warps if is_power_of_two else WARP)
+        if not is_tuple(self.dtype) or warps <= _SCHEDULERS:
+            return [*by_warp, load, Barrier(), *across]
+        # Tuples take so many instructions that warps which all did this would hold each other up.
+        name = self.env.symbols.add_buffer(f"{name}_result", self.dtype, "local", self.groups.const)
+        result = Access(name, (values.index(self.group),))
+        hand_over = If(values.holds(equal(self.rank, 0)), (Store(result, self.total),))
+        first_warp = If(values.holds((WARP - 1 - self.rank,)), (load, *across, hand_over))
+        return [*by_warp, first_warp, Barrier(), Store(self.total, result)]
 
     def _tree(self, cells: int) -> list[Node]:
         name = self.env.symbols.add_buffer(f"{self.total.array}s", self.dtype, "local", cells)

@@ -40,7 +40,7 @@ def drop_needless_guards(env: Environment, launch: Launch) -> Launch:
             return task
         if _is_harmless_reset(env, task):
             return replace(task, needs_guard=False)
-        whole = _for_the_whole_tile(env, statement, writers[name])
+        whole = _for_the_whole_tile(env, statement, writers[name], launch.indices)
         return task if whole is statement else replace(task, statement=whole)
 
     return replace(launch, body=replace_tasks(launch.body, simplify))
@@ -54,7 +54,7 @@ def _without_digit_guards(env: Environment, task: Task) -> Task:
 
 
 def _for_the_whole_tile(
-    env: Environment, statement: Statement, writers: list[Statement]
+    env: Environment, statement: Statement, writers: list[Statement], on_host: Iterable[str]
 ) -> Statement:
     """The statement without the constraints that only mark cells which are never read.
 
@@ -65,7 +65,7 @@ def _for_the_whole_tile(
     cell = {s.name for s in target.index if isinstance(s, Var) and tags.get(s.name) in UNROLLED}
     if not cell or (statement.mma and env.machine.capability):
         return statement
-    fixed = env.knl.sizes.union(iname for iname in statement.inames if tags.get(iname) in AXES)
+    fixed = env.knl.sizes.union(on_host, (i for i in statement.inames if tags.get(i) in AXES))
     reads = [use for use, _ in uses_in(statement)]
     ragged = [read for read in reads if not _is_whole(env, read)]
     # A CPU takes one tile after another. Beyond an edge it can repeat a row, but not a lane.

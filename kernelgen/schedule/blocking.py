@@ -1,22 +1,26 @@
 """Blocking the recurrences of triangular solves and factorisations, so that a GPU gets products.
 
-In each step of these, a reduction runs over the results of all earlier steps. Within a block of
-steps, the terms from before the block are known at its start, and are added up for all at once.
+Where a step sums over all earlier ones, the terms from before a block of steps are known at its
+start, and are added up for all its steps at once. `panels.py` does the like for later points.
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
+from itertools import pairwise
 
+from kernelgen.errors import TransformError
 from kernelgen.ir.affine import Affine, substitution, variable
 from kernelgen.ir.nest import NestLoop, positions
+from kernelgen.ir.variable import UserTemporary
 from kernelgen.schedule.draft import Draft, Part, any_of
-from kernelgen.schedule.gpu_steps import keep_to_their_points
-from kernelgen.schedule.judge import Judge
+from kernelgen.schedule.judge import REFUSALS, Judge
+from kernelgen.schedule.panels import Panels, count_by_subscripts, points_in, scalars_passed_inwards
 from kernelgen.schedule.product_plans import tensor_dtype
 from kernelgen.schedule.products import Product, product_in
 from kernelgen.schedule.survey import Freedom, Survey, inner_loops
 from kernelgen.transforms.hoisting import hoist_reduction
+from kernelgen.transforms.inlining import assignment_to_subst
 from kernelgen.transforms.reductions import loops_reduced_by
 from kernelgen.transforms.renaming import (
     affine_map_inames,
@@ -24,31 +28,26 @@ from kernelgen.transforms.renaming import (
     partition_iname,
     rename_iname,
 )
+from kernelgen.transforms.rules import expand_subst
 
 _BLOCKS = (256, 32)
 """The first makes large products, and the second leaves little to do step by step."""
+_FEWEST_STEPS = 512
 _FEW = 64
 _TILE = 128
 
 
-class _Growth(NamedTuple):
-    """A reduction that gains a term with each step."""
-
-    iname: str
-    bound: Affine
-    """The constraint that ties that loop to the steps."""
-
-
 def block_recurrences(draft: Draft, judge: Judge) -> Draft:
-    """For the outermost sequential loops that are long, and hold such reductions."""
+    """For long sequential loops whose steps sum over the earlier ones or update the later ones."""
     if not judge.machine.has_threads:
         return draft
     survey = judge.survey(draft)
-    for node in list(_long_recurrences(survey, survey.nest.root)):
-        start, lag = draft, int(_is_row_by_row(survey, node))
-        if lag:
-            start = judge.attempt(draft, [partial(_column_by_column, survey, node)]) or draft
-        draft = _blocked(start, judge, node.loop.iname, lag) or draft
+    for steps in [node.loop.iname for node in _long_recurrences(survey, survey.nest.root)]:
+        start = draft.copy()
+        with suppress(*REFUSALS):
+            steps = _respell(start, judge, steps)
+            ways = [partial(_block, judge, steps, in_panels) for in_panels in (True, False)]
+            draft = next(filter(None, (judge.attempt(start, [way]) for way in ways)), draft)
     return draft
 
 
@@ -59,7 +58,7 @@ def _long_recurrences(survey: Survey, parent: NestLoop) -> Iterator[NestLoop]:
         if node.loop.flag or survey.lengths[iname] is None:
             continue
         if survey.freedom[iname] == Freedom.SEQUENTIAL:
-            if survey.extents[iname] >= 2 * _BLOCKS[0] and any(_growths(survey, node)):
+            if survey.extents[iname] >= _FEWEST_STEPS and _is_triangular(survey, node):
                 yield node
         elif survey.freedom[iname] == Freedom.PARALLEL and len(node.body) == 1:
             is_shared = any(iname not in site.access.names for site in survey.sites_in(node))
@@ -67,92 +66,135 @@ def _long_recurrences(survey: Survey, parent: NestLoop) -> Iterator[NestLoop]:
                 yield from _long_recurrences(survey, node)
 
 
-def _growths(survey: Survey, steps: NestLoop) -> Iterator[_Growth]:
-    iname = steps.loop.iname
-    for update in (survey.knl.statements[at] for at in positions(steps)):
+def _is_triangular(survey: Survey, steps: NestLoop) -> bool:
+    inner = _sequential_loops_in(survey, steps)
+    if inner:
+        # Row by row, each step starts with a recurrence over the earlier ones.
+        return inner == steps.body[:1] and bool(_growths(survey, inner[0]))
+    if _growths(survey, steps):
+        return True
+    points = points_in(survey, steps)
+    is_all = len(points) == len(list(survey.nest.loops(steps)))
+    return is_all and any(point.turn for point in points.values())
+
+
+def _growths(survey: Survey, steps: NestLoop) -> dict[str, Affine]:
+    """The loops of reductions that gain a term with each step, with the number of that term."""
+    iname, found = steps.loop.iname, {}
+    for position in positions(steps):
+        update = survey.knl.statements[position]
         for reduced in loops_reduced_by(survey.knl, update)[-1:]:
-            ties = (c for c in update.domain if c.names - survey.knl.sizes == {iname, reduced})
-            bounds = [c for c in ties if c.factor(iname) == abs(c.factor(reduced)) == 1]
-            yield from (_Growth(reduced, bound) for bound in bounds[:1])
+            ends = [c for c in update.domain if abs(c.factor(reduced)) == 1]
+            tie = [c for c in ends if c.names - survey.knl.sizes == {iname, reduced}]
+            if not tie or tie[0].factor(iname) != 1:
+                continue
+            subscripts = (form for site in survey.sites_at[position] for form in site.index)
+            if any({iname, reduced} <= form.names for form in subscripts):
+                # A slice like `a[i+1:]` counts from its newest term.
+                for start in (c for c in ends if c.names == {reduced}):
+                    found[reduced] = variable(iname) - 1 - start
+            elif tie[0].names & survey.knl.sizes:
+                found[reduced] = variable(iname) - 1 - tie[0]
+            else:
+                found[reduced] = variable(reduced)
+    return found
 
 
 def _sequential_loops_in(survey: Survey, node: NestLoop) -> list[NestLoop]:
-    inner = (each for each in survey.nest.loops(node) if each is not node)
+    inner = survey.nest.loops(node)
     return [each for each in inner if survey.freedom[each.loop.iname] == Freedom.SEQUENTIAL]
 
 
-def _is_row_by_row(survey: Survey, rows: NestLoop) -> bool:
-    """Whether each step is a recurrence over the earlier ones, and then its own last element."""
-    inner = _sequential_loops_in(survey, rows)
-    return inner == rows.body[:1] != rows.body and any(_growths(survey, inner[0]))
-
-
-def _column_by_column(survey: Survey, rows: NestLoop, draft: Draft) -> None:
-    """A step then finishes the column before it, in all rows, and then its own row."""
-    columns = inner_loops(rows)[0]
-    steps, column, row = rows.loop.iname, columns.loop.iname, draft.name(f"{rows.loop.iname}_row")
-    draft.comment(f"All rows take their step of {column} together.")
-    within = _ids(survey, columns)
-    draft.call(duplicate_inames, steps, within, row)
-    draft.call(affine_map_inames, column, after := draft.name(column), f"{after} = {column} + 1")
-    draft.order([after, row])
-    draft.call(rename_iname, after, steps, existing_ok=True)
-
-
-def _ids(survey: Survey, node: NestLoop) -> str:
-    return any_of({survey.knl.statements[at].id for at in positions(node)})
-
-
-def _loop(survey: Survey, iname: str) -> NestLoop:
-    return next(node for node in survey.nest.loops() if node.loop.iname == iname)
-
-
-def _blocked(draft: Draft, judge: Judge, steps: str, lag: int) -> Draft | None:
-    """With a `lag` of 1, each step finishes what the one before it has begun."""
-    blocks: list[str] = []
-    for length in _BLOCKS:
-        survey = judge.survey(draft)
-        if _sequential_loops_in(survey, node := _loop(survey, steps)):
-            return None
-        names = draft.name(f"{steps}_block"), draft.name(f"{steps}_step")
-        blocked = judge.attempt(draft, [partial(_hoist_earlier_terms, survey, node, length, lag)])
-        if blocked is None:
-            return None
-        draft, blocks, steps = blocked, [*blocks, names[0]], names[1]
+def _respell(draft: Draft, judge: Judge, steps: str) -> str:
+    """Make the body of the steps parallel nests that write arguments. Returns the steps' name."""
     survey = judge.survey(draft)
-    start = sum((n * variable(i) for n, i in zip(_BLOCKS, blocks, strict=True)), Affine())
-    free = partial(_free_the_points, survey, _loop(survey, steps), start)
-    return judge.attempt(draft, [free]) or draft
-
-
-def _hoist_earlier_terms(
-    survey: Survey, node: NestLoop, length: int, lag: int, draft: Draft
-) -> None:
-    steps, growths = node.loop.iname, list(_growths(survey, node))
-    draft.comment(f"For each {length} steps of {steps}, the earlier terms are added up at once.")
+    if _sequential_loops_in(survey, node := survey.loop(steps)):
+        steps = _column_by_column(survey, node, draft)
+        survey = judge.survey(draft)
+    node = survey.loop(steps)
     around = survey.knl.statements[node.first].inames
-    points = [i for i in around[: around.index(steps)] if survey.freedom[i] == Freedom.PARALLEL]
-    block, step = draft.cut(steps, "block", Part("step", length)).values()
-    draft.order([block, step, *points])
-    for old, bound in growths:
-        reduced = old
-        if bound.names & survey.knl.sizes:
-            # Counted from the end that they grow from, the terms are cut between tiles.
-            count, reduced = variable(steps) - 1 - bound, draft.name(f"{old}_count")
-            draft.call(affine_map_inames, old, reduced, f"{reduced} = {count}")
-            bound = variable(steps) - 1 - variable(reduced)
-        earlier = bound - variable(steps) + length * variable(block) - lag
-        _cut_terms(draft, reduced, earlier, _BLOCKS[-1])
-        draft.call(hoist_reduction, reduced, step, draft.suffix("_ahead"))
+    draft.order([steps, *around[: around.index(steps)]])
+    for first, second in pairwise(node.body):
+        if name := _passed_between(survey, first, second):
+            assert isinstance(first, NestLoop) and isinstance(second, NestLoop)
+            draft.call(rename_iname, second.loop.iname, first.loop.iname, existing_ok=True)
+            _inline(draft, name)
+    for name in scalars_passed_inwards(survey, node):
+        with suppress(*REFUSALS):
+            _inline(draft, name)
+        draft.pending = ()
+    survey = judge.survey(draft)
+    for reduced, count in _growths(survey, survey.loop(steps)).items():
+        if count != variable(reduced):
+            new = draft.name(f"{reduced}_count")
+            draft.call(affine_map_inames, reduced, new, f"{new} = {count}")
+    count_by_subscripts(draft, survey, steps)
+    return steps
 
 
-def _cut_terms(draft: Draft, reduced: str, bound: Affine, tile: int) -> None:
+def _passed_between(survey: Survey, first: NestLoop | int, second: NestLoop | int) -> str | None:
+    """The temporary of `x[k:] = f(x)`, which one loop fills and the next one copies."""
+    if isinstance(first, int) or isinstance(second, int):
+        return None
+    array = survey.knl.named[survey.knl.statements[first.last].target.array]
+    is_read = array.name in survey.knl.statements[second.first].reads
+    return array.name if is_read and isinstance(array, UserTemporary) and array.shape else None
+
+
+def _inline(draft: Draft, name: str) -> None:
+    draft.comment(f"{name} is computed where it is read.")
+    draft.call(assignment_to_subst, name)
+    draft.call(expand_subst)
+
+
+def _column_by_column(survey: Survey, rows: NestLoop, draft: Draft) -> str:
+    """A step then finishes a column in all rows, and after it the next row."""
+    columns = inner_loops(rows)[0]
+    steps, column = rows.loop.iname, columns.loop.iname
+    draft.comment(f"All rows take their step of {column} together.")
+    if rows.body == [columns]:
+        draft.order([column, steps])
+        draft.call(partition_iname, steps, f"{steps} <= {column}", draft.suffix("_later"))
+        return column
+    row, before = draft.name(f"{steps}_row"), draft.name(f"{steps}_before")
+    ids = any_of({survey.knl.statements[at].id for at in positions(columns)})
+    draft.call(duplicate_inames, steps, ids, row)
+    draft.order([column, row])
+    draft.call(affine_map_inames, steps, before, f"{before} = {steps} - 1")
+    draft.call(rename_iname, before, column, existing_ok=True)
+    return column
+
+
+def _block(judge: Judge, steps: str, in_panels: bool, draft: Draft) -> None:
+    survey = judge.survey(draft)
+    node, start = survey.loop(steps), Affine()
+    panels, growths = Panels(survey, node), list(_growths(survey, node))
+    if _sequential_loops_in(survey, node) or not (growths or in_panels):
+        raise TransformError(f"the steps of {steps} cannot be blocked.")
+    for length in _BLOCKS if growths else _BLOCKS[-1:]:
+        draft.comment(f"The steps of {steps} go in blocks of {length}.")
+        block, step = draft.cut(steps, "block", Part("step", length)).values()
+        growths = [_hoist_earlier(draft, each, length * variable(block), step) for each in growths]
+        steps, start = step, start + length * variable(block)
+    if in_panels:
+        panels.form(draft, steps, start, _BLOCKS[-1])
+
+
+def _hoist_earlier(draft: Draft, reduced: str, count: Affine, step: str) -> str:
+    """Add up the first `count` terms ahead of the steps. Returns the loop over the rest."""
+    rest = _cut_terms(draft, reduced, count - 1 - variable(reduced), _BLOCKS[-1])
+    draft.call(hoist_reduction, reduced, step, draft.suffix("_ahead"))
+    return rest
+
+
+def _cut_terms(draft: Draft, reduced: str, bound: Affine, tile: int) -> str:
     """The loop keeps the whole tiles within `bound`. The rest get one that counts from zero."""
     bound -= (bound.const + (bound.factor(reduced) < 0)) % tile
     suffix, rest = draft.suffix("_late"), draft.name(f"{reduced}_rest")
     draft.call(partition_iname, reduced, f"{bound} >= 0", suffix)
     beyond = (-bound - 1).rewritten(substitution({reduced: variable(reduced + suffix)}))
     draft.call(affine_map_inames, reduced + suffix, rest, f"{rest} = {beyond}")
+    return rest
 
 
 def block_triangles(draft: Draft, judge: Judge) -> Draft:
@@ -175,30 +217,3 @@ def _hoist_diagonal(product: Product, bound: Affine, side: str, draft: Draft) ->
     worst = _TILE * variable(block) + (_TILE - 1 if bound.factor(side) < 0 else 0)
     _cut_terms(draft, product.depth, bound.rewritten(substitution({side: worst})), _TILE)
     draft.call(hoist_reduction, product.depth, block, draft.suffix("_ahead"))
-
-
-def _free_the_points(survey: Survey, steps: NestLoop, start: Affine, draft: Draft) -> None:
-    """The points that a block's steps do not wait for take these steps by themselves."""
-    iname, nests = steps.loop.iname, list(survey.regions(steps, repeated=True))
-    if len(wide := [region for region in nests if region.band]) != 1:
-        return
-    band, root = wide[0].band, wide[0].root
-    draft.comment(f"Each point takes all the steps of {iname} by itself.")
-    if steps.body == [root] and keep_to_their_points(survey, survey.hindrances[iname], band):
-        draft.order([*band, iname])
-    elif len(band) == 1 and steps.body[-1] is root:
-        _cut_off_later_points(survey, steps, root, start, draft)
-
-
-def _cut_off_later_points(
-    survey: Survey, steps: NestLoop, points: NestLoop, start: Affine, draft: Draft
-) -> None:
-    iname, point = steps.loop.iname, points.loop.iname
-    own = draft.name(iname)
-    draft.call(duplicate_inames, iname, _ids(survey, points), own)
-    draft.order([point, own])
-    draft.call(partition_iname, point, f"{point} < {start + _BLOCKS[-1]}", draft.suffix("_below"))
-    near = draft.name(f"{point}_near")
-    draft.call(affine_map_inames, point, near, f"{near} = {variable(point) - start}")
-    draft.order([own, near])
-    draft.call(rename_iname, own, iname, existing_ok=True)

@@ -56,6 +56,10 @@ def calls_functions(survey: Survey, position: int) -> bool:
     return _FUNCTION in operation_cycles(survey.knl.statements[position].value)
 
 
+def is_plain_arithmetic(survey: Survey, position: int) -> bool:
+    return {*operation_cycles(survey.knl.statements[position].value)} <= {_SIMPLE}
+
+
 def work_of(survey: Survey, position: int, iname: str | None, lanes: int) -> Work:
     """That of a statement, where vectors would run along the loop `iname`."""
     statement = survey.knl.statements[position]

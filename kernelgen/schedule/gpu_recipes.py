@@ -12,13 +12,14 @@ from kernelgen.ir.expr import Access, Var, walk
 from kernelgen.ir.nest import NestLoop
 from kernelgen.ir.variable import UserTemporary
 from kernelgen.lower.machine import WARP, Machine
-from kernelgen.schedule.draft import Draft, Part, Recipe
-from kernelgen.schedule.gpu_steps import stays_in_one_block
+from kernelgen.schedule.draft import Draft, Part, Recipe, any_of
+from kernelgen.schedule.gpu_steps import broadcast_recipes, stays_in_one_block
 from kernelgen.schedule.held_rows import hold_rows, rows_to_hold
 from kernelgen.schedule.joining import packing_recipes
 from kernelgen.schedule.product_recipes import product_recipes
 from kernelgen.schedule.products import VECTOR_BYTES, product_in
 from kernelgen.schedule.ragged import only_fails
+from kernelgen.schedule.small_steps import small_step_recipes
 from kernelgen.schedule.survey import Freedom, Region, inner_loops, power_of_two
 from kernelgen.schedule.tilings import LATENCY
 from kernelgen.transforms.blocks import cache_updates, group_blocks
@@ -53,6 +54,8 @@ def gpu_recipes(region: Region, machine: Machine) -> Iterator[Recipe]:
     if only_fails(region):
         return
     layout = _Layout(region, machine)
+    yield from small_step_recipes(region, machine)
+    yield from broadcast_recipes(region, machine)
     if scan := shared_scan(region):
         yield partial(layout.scan_in_tiles, scan)
     if not layout.in_one_block and (product := product_in(region)):
@@ -228,10 +231,11 @@ class _Layout:
     def small_working_sets(self) -> list[str]:
         """The arrays of which each point of the band reworks a few elements, step by step."""
         region, survey, inner = self.region, self.region.survey, self._inner_inames()
-        lengths = [survey.fixed_length(iname) for iname in inner]
-        if survey.points(region.band) < 4 * WARP or self.in_one_block:
+        if survey.points(region.band) < 4 * WARP or self.in_one_block or not region.has_steps():
             return []
-        if not region.has_steps() or prod(lengths) > _MOST_UNROLLED or max(lengths) > 2 * WARP:
+        nests = (set(inner).intersection(s.inames) for s in survey.statements_in[region.band[0]])
+        copies = max(prod(map(survey.fixed_length, inames)) for inames in nests)
+        if copies > _MOST_UNROLLED or max(map(survey.fixed_length, inner)) > 2 * WARP:
             return []
         if any(not subscript.is_index for site in region.sites for subscript in site.access.index):
             return []
@@ -247,13 +251,13 @@ class _Layout:
         self.threads_along_band(draft)
         points = {*self.region.band, *set(draft.knl.inames) - before}
         draft.tag(dict.fromkeys(inner, "unr"))
-        within = " or ".join(f"id:{id}" for id in ids)
+        within, sweep = any_of(ids), ",".join(inner)
         for array in arrays:
             # What all points read of it is not theirs to keep.
             for read in _reads_of(draft, array, ids):
                 if read.names.isdisjoint(points):
-                    draft.call(add_prefetch, str(read), ",".join(inner), within=within)
-            draft.call(buffer_array, array, ",".join(inner), within=within, default_tag="unr")
+                    draft.call(add_prefetch, str(read), sweep, within=within)
+            draft.call(buffer_array, array, sweep, within=within, default_tag="unr")
 
     def small_tables(self) -> dict[str, int]:
         """The arrays that many atomic additions scatter into, like histograms, with their sizes."""
@@ -456,6 +460,9 @@ class _Layout:
         for iname in inames:
             if survey.fixed_length(iname) == group == prod(part.length for part in parts):
                 draft.tag({iname: "l.0"})
+            elif region.has_steps() and survey.fixed_length(iname) <= group:
+                # Each step would pay for the bounds of a loop that runs once.
+                draft.tag({draft.cut(iname, "step", *parts)["step"]: "unr"})
             else:
                 draft.cut(iname, "step", *parts)
         self._spread_banks(draft, inames)

@@ -10,6 +10,7 @@ from kernelgen.analysis.accesses import Site
 from kernelgen.analysis.types import infer_dtypes
 from kernelgen.ir.dtypes import is_narrow, itemsize
 from kernelgen.ir.expr import Access, Expr, Rule, is_op, walk
+from kernelgen.ir.kernel import Namer
 from kernelgen.ir.reducers import is_ordered
 from kernelgen.lower.machine import Machine
 from kernelgen.schedule.draft import Draft, Part, Recipe
@@ -41,7 +42,7 @@ from kernelgen.schedule.window_recipes import Windows, by_position, windows_for
 from kernelgen.transforms.hoisting import hoist_reduction
 from kernelgen.transforms.layout import add_padding
 from kernelgen.transforms.parameters import specialize_sizes
-from kernelgen.transforms.rules import expand_subst, extract_subst
+from kernelgen.transforms.rules import expand_subst, extract_subst, rule_names
 
 _PIECES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)
 _SECTOR_BYTES = 32
@@ -354,7 +355,8 @@ def _name_factor(draft: Draft, product: Product, operand: Operand, slides: bool)
         factor = by_position(draft, factor, operand.sites[0].index)
     places = sorted(factor.names - draft.knl.sizes - {*draft.knl.inames})
     names = ",".join([*filter(factor.names.__contains__, draft.knl.inames), *places])
-    draft.call(extract_subst, draft.name(f"{operand.array}_factor"), str(factor), names, within)
+    name = Namer({*draft.knl.namer().taken, *rule_names(draft.knl)}).name(f"{operand.array}_factor")
+    draft.call(extract_subst, name, str(factor), names, within)
 
 
 def _pack(draft: Draft, product: Product, operand: Operand) -> None:

@@ -202,13 +202,14 @@ def _in_registers(
     """Copy tiles to local memory as vectors, and from there each thread's share to registers."""
     draft.tag({depth: "unr"})
     shares = [[own[role] for role in ("piece", "lane") if role in own] for own in loops]
-    for array in product.updated:
-        draft.call(buffer_array, array, ",".join([*shares[0], *shares[1]]), default_tag="unr")
     staged = []
     for operand, own, share in zip(product.operands, loops, shares, strict=True):
         for tile in product.stage(draft, operand, [*own.values(), depth], "tile"):
             _lay_out(draft, product, operand, tile, own["thread"], lanes)
             staged.append((tile, share))
+    for array in product.updated:
+        sweep, within = ",".join([*shares[0], *shares[1]]), f"iname:{loops[0]['thread']}"
+        draft.call(buffer_array, array, sweep, within=within, default_tag="unr")
     for tile, share in (each for each in staged if each[1]):
         for registers in draft.stage(tile, ",".join(share), "own", default_tag="unr"):
             shape = draft.knl.named[registers].shape

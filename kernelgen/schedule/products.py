@@ -198,6 +198,10 @@ class Product:
         ):
             # Its loops may have been cut since the survey.
             arrays = [str(read) if "[" in arrays[0] else read.array]
+        elif any("[" in array for array in arrays):
+            terms = (s.value for s in draft.knl.statements if sweep[-1] in s.inames)
+            reads = (e for e in walk(*terms) if isinstance(e, Access) and sweep[-1] in e.names)
+            arrays = [str(each) for each in reads if each.names.intersection(sweep[:-1])]
         return [tile for array in arrays for tile in draft.stage(array, inames, role, **options)]
 
     def rule_of(self, draft: Draft, operand: Operand) -> Rule | None:

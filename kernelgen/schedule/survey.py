@@ -126,6 +126,9 @@ class Survey:
         sites = (site for position in positions(loop) for site in self.sites_at[position])
         return sorted(sites, key=self._array_sites.__getitem__)
 
+    def loop(self, iname: str) -> NestLoop:
+        return next(node for node in self.nest.loops() if node.loop.iname == iname)
+
     def trips(self, position: int) -> tuple[int, ...]:
         """The length of each of a statement's loops, where those around it are half way through."""
         statement = self.knl.statements[position]

@@ -101,6 +101,8 @@ class Expressions:
         self.prelude: dict[str, str] = {}
         self.failure = "*error = number"
         """What a helper does when its guard fails."""
+        self.is_eager = False
+        """Whether `and` and `or` evaluate all their operands."""
         self._done: dict[Expr, Text] = {}
 
     def __call__(self, expr: Expr, binding: int = 0) -> str:
@@ -275,6 +277,8 @@ class Expressions:
             return symbols.get(name, "!") + self(last, ATOM), PREFIX
         if name not in OPERATORS or (name in ("and", "or") and dtype != "bool"):
             return None
+        if self.is_eager:
+            name = {"and": "bitwise_and", "or": "bitwise_or"}.get(name, name)
         symbol, strength = OPERATORS[name]
         # Some brackets are kept for the reader: around && in ||, and in bit operations.
         inner = (
@@ -381,6 +385,8 @@ class Expressions:
         name = f"{ascii_name(f'combine_{combiner.stem}_{number}')}_{short_name(combiner.dtype)}"
         if name not in self.prelude:
             inner = self.within(dict.fromkeys((LEFT.array, RIGHT.array), combiner.dtype))
+            # In a tree over a GPU's threads, each branch would make a warp take both ways.
+            inner.is_eager = self.dialect.name != "c" and ERROR_FLAG not in combiner.value.arrays
             params = [f"{whole} {inner(operand)}" for operand in (LEFT, RIGHT)]
             if ERROR_FLAG in combiner.value.arrays:
                 space = self.dialect.pointer_spaces.get("global", "")

@@ -1,24 +1,26 @@
-"""Computing a reduction, or a part of one, ahead of the loops that use it."""
+"""Moving work across a loop's steps: reductions to earlier ones, and other loops to after it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 
 from kernelgen.errors import TransformError
-from kernelgen.ir.affine import loop_renamer, variable
+from kernelgen.ir.affine import loop_renamer, substitution, variable
 from kernelgen.ir.expr import Access, Var, replacer
 from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.reducers import is_ordered
-from kernelgen.ir.statement import WRITE, Loop, Statement, rewrite_statements
+from kernelgen.ir.statement import WRITE, Loop, Statement, rewrite_statements, stretch_in_loops
 from kernelgen.ir.variable import Accumulator
-from kernelgen.transforms.lookup import Names, find_inames, new_name
+from kernelgen.transforms.lookup import Names, find_iname, find_inames, new_name
 from kernelgen.transforms.loops import static_span
 from kernelgen.transforms.reductions import loops_reduced_by, split_off_partial_result
+from kernelgen.transforms.reindex import without_options_of_lost_loops
 
 
 def hoist_reduction(knl: Kernel, inames: Names, out_of: Names, suffix: str = "_ahead") -> Kernel:
     """Reduce over `inames` in a nest of its own, ahead of the loops `out_of`, into an array.
 
-    That nest has copies of those loops, and of the reduction's, with `suffix` after their names.
+    That nest has copies of the loops, with `suffix` after their names and its statements' ids.
     So it can be scheduled apart: as the pieces of a deep product, or as the large update of a
     blocked solve. Of several reductions over `inames`, the first is taken.
 
@@ -73,10 +75,104 @@ def hoist_reduction(knl: Kernel, inames: Names, out_of: Names, suffix: str = "_a
     renamed = loop_renamer(names)
     moved = rewrite_statements(nest, lambda expr: renamed(in_array(expr)))
     rest = list(rewrite_statements(rest, in_array))
-    rest[start:start] = (_in_loops(statement, names) for statement in moved)
+    rest[start:start] = (_in_loops(replace(s, id=s.id + suffix), names) for s in moved)
     array = replace(knl.named[stored.array], shape=tuple(each.length for each in spans.values()))
     tags = {new: knl.tags.get(old) for old, new in names.items()}
     return knl.with_statements(rest).with_variables(array).with_tags(tags)
+
+
+def push_terms(knl: Kernel, iname: str, steps: str, suffix: str = "_on") -> Kernel:
+    """Where a reduction over `iname` gains a term with each step, add it for all later steps too.
+
+    The totals become an array, and a step has a parallel loop over them in place of the reduction.
+    That loop, and those that start the totals ahead of the steps, get `suffix` after their names.
+
+    >>> knl = kg.make_kernel("{[i,k]: 0<=i<4 and 0<=k<i}", "x[i] = b[i] - sum(k, a[i,k]*x[k])")
+    >>> print(kg.push_terms(knl, "k", "i"))
+    kernel kernel(a[4, 3], b[4], x[4])
+      temporary sum_k[4]
+      for i_on_start in range(4):
+        sum_k[i_on_start] = 0
+      for i in range(4):
+        for i_on in range(i, 4):
+          if i >= 1: sum_k[i_on] += a[i_on, i - 1]*x[i - 1]
+        x[i] = b[i] - sum_k[i]
+    """
+    knl, reduced = find_iname(knl, iname)
+    knl, steps = find_iname(knl, steps)
+    if not isinstance(suffix, str):
+        raise TransformError(f"the suffix must be text, not {suffix!r:.60}.")
+    update = knl.statements[position := _first_update(knl, [reduced])]
+    ends = (c for c in update.domain if c.names == {steps, reduced} and steps != reduced)
+    lags = [c.const for c in ends if (c.factor(steps), c.factor(reduced)) == (1, -1)]
+    if not lags or loops_reduced_by(knl, update) != (reduced,) or update.inames[-1] != reduced:
+        raise TransformError(f"'{reduced}' must gain a term with each '{steps}'.\n{update.line}")
+    depth, total = update.inames.index(steps), update.target
+    starts = [s for s in knl.statements[:position] if s.target is total]
+    if total.index or any(s.inames != update.inames[:-1] for s in starts):
+        raise TransformError(f"this reduction has been reshaped.\n{update.line}")
+    spans = {i: static_span(knl.with_statements(starts), i) for i in update.inames[depth:-1]}
+    index = tuple((variable(iname) - each.start).expr for iname, each in spans.items())
+    cell = Access(total.array, index, tuple(map(Var, update.inames[:depth])))
+    in_array = replacer({total: cell})
+
+    def copied(statement: Statement, ending: str) -> Statement:
+        names = {iname: new_name(knl, iname + ending, iname) for iname in spans}
+        return rewrite_statements([statement], in_array)[0].with_loops_renamed(names)
+
+    newest = substitution({reduced: variable(steps) + min(lags)})
+    (pushed,) = rewrite_statements([copied(update, suffix)], newest)
+    pushed = replace(pushed, loops=(*update.loops[: depth + 1], *pushed.loops[depth:-1]))
+    rest = [s for s in knl.statements if s is not update and s not in starts]
+    rest = list(rewrite_statements(rest, in_array))
+    at = position - len(starts)
+    if update.loops[depth + 1 : -1]:
+        at = stretch_in_loops(rest, at, update.loops[: depth + 2])[0]
+    rest.insert(at, pushed)
+    at = stretch_in_loops(rest, at, update.loops[: depth + 1])[0]
+    rest[at:at] = (replace(copied(s, f"{suffix}_start"), id=s.id + suffix) for s in starts)
+    array = replace(knl.named[total.array], shape=tuple(each.length for each in spans.values()))
+    return without_options_of_lost_loops(knl.with_statements(rest).with_variables(array), [reduced])
+
+
+def defer_loops(knl: Kernel, inames: Names, out_of: str, suffix: str = "_late") -> Kernel:
+    """Run the statements in the loops `inames` after the loop `out_of`, in a copy of it.
+
+    Their ids, and their loops from `out_of` inwards, get `suffix` after their names. After
+    `partition_iname`, that is how a factorisation puts off the update of its later rows.
+
+    >>> knl = kg.make_kernel("{[k,i]: 0<=k<4 and 4<=i<8}", "for k; x[i] -= x[k]; y[k] = x[k]; end")
+    >>> print(kg.defer_loops(knl, "i", "k"))
+    kernel kernel(x[8], y[4])
+      for k in range(4):
+        y[k] = x[k]
+      for k_late in range(4):
+        for i_late in range(4, 8):
+          x[i_late] = x[i_late] - x[k_late]
+    """
+    knl, named = find_inames(knl, inames)
+    knl, left = find_iname(knl, out_of)
+    if not isinstance(suffix, str):
+        raise TransformError(f"the suffix must be text, not {suffix!r:.60}.")
+    statements: list[Statement] = []
+    names: dict[str, str] = {}
+    for around, group in groupby(knl.statements, lambda s: s.loops_through(left)):
+        late = []
+        for statement in group:
+            inside = statement.loops[len(around) - 1 :] if around else ()
+            if not any(loop.iname in named for loop in inside[1:]):
+                statements.append(statement)
+                continue
+            if any(loop.flag for loop in inside):
+                raise TransformError(f"a `while` loop cannot be put off.\n{statement.line}")
+            own = {loop.iname: new_name(knl, loop.iname + suffix, left) for loop in inside}
+            late.append(replace(statement.with_loops_renamed(own), id=statement.id + suffix))
+            names |= own
+        statements += late
+    if not names:
+        raise TransformError(f"no loop '{', '.join(named)}' lies inside '{left}'.")
+    tags = {new: knl.tags.get(old) for old, new in names.items()}
+    return without_options_of_lost_loops(knl.with_statements(statements).with_tags(tags), names)
 
 
 def _first_update(knl: Kernel, inames: Sequence[str]) -> int:

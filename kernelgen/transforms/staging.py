@@ -108,7 +108,15 @@ class _Pattern:
         """Subscripts and arguments become placeholders; those that read data are looked into."""
         subscripts = node.index if isinstance(node, Access) else node.children[:-1]
         parts = [self._placeholder(child, label) for label, child in enumerate(subscripts)]
-        return node.rebuild((*parts, *node.children[len(subscripts) :]))
+        rest = node.children[len(subscripts) :]
+        return node.rebuild((*parts, *(map(self._key, rest) if isinstance(node, Access) else rest)))
+
+    def _key(self, part: Expr) -> Expr:
+        """A part of a temporary's key, which may go with one of its subscripts."""
+        for at, arg in enumerate(self.args if part.names & self.sweep else ()):
+            if (offset := affine(part) - arg).names.isdisjoint(self.sweep):
+                return (variable(f"%{at}") + offset).expr
+        return part
 
     def _placeholder(self, expr: Expr, label: int, top: bool = True) -> Expr:
         # A subscript that wraps round or is clamped is staged by what goes into it.

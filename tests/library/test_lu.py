@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
 import scipy.linalg
+from support import need
 
 import kernelgen as kg
 from kernelgen import library
+from kernelgen.library.lu import wide_lu
 
 
 @pytest.mark.mostly_slow(quick_every=5)
@@ -15,6 +17,19 @@ def test_factors_are_scipys(device, rng, n):
         expected_lu, expected_piv = scipy.linalg.lu_factor(a[at])
         np.testing.assert_array_equal(piv[at], expected_piv)
         np.testing.assert_allclose(lu[at], expected_lu, atol=1e-11)
+
+
+@pytest.mark.slow
+def test_the_formula_for_a_whole_gpu(rng):
+    need("cpu")
+    a = rng.standard_normal((2, 135, 135))
+    a[1, :, 70] = 0
+    result = kg.compile(wide_lu("float64"), "cpu")(a=a)
+    assert result.zero_pivots[0] == 1
+    for at in range(2):
+        expected_lu, expected_piv, _ = scipy.linalg.lapack.dgetrf(a[at])
+        np.testing.assert_array_equal(result.piv[at], expected_piv)
+        np.testing.assert_allclose(result.lu[at], expected_lu, atol=1e-11)
 
 
 @pytest.mark.parametrize("n", [7, 70])

@@ -161,6 +161,8 @@ class Chain(Chooser):
         if self.pick(False, False, True):
             limit = self.pick(1, 2, *self.inames)
             self.apply(kg.partition_iname, self.iname, f"{self.iname} < {limit}")
+        elif self.pick(False, False, True):
+            self.apply(kg.defer_loops, self.inames[-1], self.iname)
         else:
             self.apply(kg.duplicate_inames, self.iname, f"id:{self.statement.id}")
 
@@ -186,7 +188,7 @@ class Chain(Chooser):
         elif self.statement.atomic:
             self.apply(kg.privatize_updates, self.iname)
         if self.pick(False, False, True):
-            self.apply(kg.hoist_reduction, self.inames[-1], self.iname)
+            self.apply(self.pick(kg.hoist_reduction, kg.push_terms), self.inames[-1], self.iname)
         self.apply(
             self.pick(kg.split_reduction_inward, kg.split_reduction_outward), self.inames[-1]
         )

@@ -284,7 +284,7 @@ CASES = {
         "{[b,k,i,j]: 0<=b<m and 0<=k<n and k<i,j<n}",
         "a[b,i,j] = a[b,i,j] - a[b,i,k]*a[b,k,j]",
         {"a": floats(2, 6, 6) / 4},
-        "i_block j_block !b:g",
+        "defer_loops i_far_late_block j_far_far_late_block",
         "i_block !b:g",
         {"m": 1, "n": 1024},
     ),

@@ -54,6 +54,8 @@ GOOD = {
     "split_reduction_outward": ["p"],
     "cache_updates": ["y"],
     "hoist_reduction": ["p", "i"],
+    "push_terms": ["k", "i"],
+    "defer_loops": ["j", "i"],
     "tag_array_axes": ["y", "N0,N1"],
     "tag_inames": ["j:unr"],
     "tile": ["j", 2],

@@ -106,7 +106,7 @@ kg_dot_product_0(
     sum_k_part[quad_outer] += sum_k_part_total;
 }
 
-extern "C" __global__ void __launch_bounds__(256)
+extern "C" __global__ void __launch_bounds__(256, 1)
 kg_dot_product_1(
     const float *__restrict__ x,
     const float *__restrict__ y,

@@ -57,7 +57,7 @@ kg_scan_0(
     sum_k_totals[i_tile + 1] = sum_k_term;
 }
 
-extern "C" __global__ void __launch_bounds__(256)
+extern "C" __global__ void __launch_bounds__(256, 1)
 kg_scan_1(
     const float *__restrict__ x,
     float *__restrict__ y,

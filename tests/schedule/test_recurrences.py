@@ -1,0 +1,56 @@
+"""Solves and factorisations, however they are spelled, get blocks of steps on a GPU."""
+
+import numpy as np
+import pytest
+from support import assert_same, need
+
+import kernelgen as kg
+
+
+def backwards(a, x):
+    for i in reversed(range(len(x))):
+        x[i] = (x[i] - a[i, i + 1 :] @ x[i + 1 :]) / a[i, i]
+
+
+def by_columns(a, x):
+    for k in reversed(range(len(x))):
+        x[k] /= a[k, k]
+        x[:k] -= a[:k, k] * x[k]
+
+
+def with_a_scalar(a, x):
+    for k in range(len(x)):
+        solved = x[k] / a[k, k]
+        x[k] = solved
+        for i in range(k + 1, len(x)):
+            x[i] -= a[i, k] * solved
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("function", "step"),
+    [(backwards, "push_terms"), (by_columns, "defer_loops"), (with_a_scalar, "privatize")],
+)
+def test_the_steps_are_blocked(function, step, capsys, rng):
+    need("cpu")
+    a, x = rng.random((70, 70)) + 70 * np.eye(70), rng.random(70)
+    plain = kg.jit(function).plain(a, x)
+    knl = kg.autoschedule(plain, "opencl", dict.fromkeys(plain.sizes, 2048), show=True)
+    script = capsys.readouterr().out
+    assert step in script and "in local memory" in script and "Refused" not in script, script
+    want = a.copy(), x.copy()
+    function(*want)
+    kg.compile(knl, "cpu")(a=a, x=x)
+    assert_same((a, x), want)
+
+
+@pytest.mark.slow
+def test_each_block_repeats_a_short_search(gpu, rng):
+    plain = kg.make_kernel(
+        "{[t,k,i,j]: 0<=t<3 and 0<=k,j<n and 0<=i<m}",
+        "for t; <> p = argmax(k, x[t,0,k]); x[t+1,i,j] = x[t,i,j] - x[t,i,p]*x[t,0,j]; end",
+    )
+    knl = kg.autoschedule(kg.add_dtypes(plain, {"x": "float64"}), "cuda", {"m": 64, "n": 4096})
+    assert kg.generate_source(knl, "cuda").count("__global__") == 1
+    x = rng.random((4, 5, 600))
+    assert_same(kg.compile(knl, gpu)(x=x.copy()), kg.interpret(plain, x=x.copy()))
