@@ -177,7 +177,9 @@ class _Layout:
         """A thread for each point of the band, or for a vector of them."""
         region, survey = self.region, self.region.survey
         band = region.by_contiguity(region.band)
-        short = [iname for iname in band if region.is_short(iname)][-2:] * (not region.below)
+        short = [] if region.below else [iname for iname in band if region.is_short(iname)][-2:]
+        if band[-1] in short and survey.points(short) * region.itemsize > VECTOR_BYTES:
+            short = []  # Threads would be too far apart in memory.
         band = [iname for iname in band if iname not in short] or [short.pop()]
         draft.comment(f"Neighbouring threads take neighbouring values of {band[-1]}.")
         fast = band.pop()
