@@ -212,7 +212,11 @@ def dependences(pairs: Pairs) -> Iterator[Dependence]:
     one, other = first.statement.serves, second.statement.serves
     if one and other and one.array == other.array and sources[:1] and sources[0].site is not first:
         # Filling and storing one value are ordered through the staged temporary itself.
-        keys = zip(map(affine, one.key), map(affine, other.key), strict=True)
+        keys = list(zip(map(affine, one.key), map(affine, other.key), strict=True))
+        if second.writes and not first.writes and placement.replicated[first.position]:
+            # But only one of its copies is stored, and the others must be filled before that.
+            same = all_equal((a, prime(b)) for a, b in keys)
+            yield from (Dependence(case + same, pairs.ends) for case in cases)
         cases = product(cases, [case for a, b in keys for case in unequal(a, prime(b))])
     for source in sources:
         for sink in sinks:

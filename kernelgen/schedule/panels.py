@@ -5,6 +5,7 @@ by themselves, and last a product that updates the rest.
 """
 
 from collections import defaultdict
+from functools import partial
 from typing import NamedTuple
 
 from kernelgen.analysis.accesses import Site
@@ -16,7 +17,10 @@ from kernelgen.ir.variable import UserTemporary
 from kernelgen.schedule.draft import Draft
 from kernelgen.schedule.survey import Freedom, Survey
 from kernelgen.transforms.hoisting import defer_loops
-from kernelgen.transforms.layout import privatize_temporaries_with_inames
+from kernelgen.transforms.layout import (
+    privatize_temporaries_with_inames,
+    set_temporary_address_space,
+)
 from kernelgen.transforms.renaming import affine_map_inames, partition_iname, rename_iname
 
 
@@ -45,13 +49,14 @@ def points_in(survey: Survey, steps: NestLoop) -> dict[str, Point]:
         ]
         if along and survey.freedom[iname] == Freedom.PARALLEL:
             # Of `a[i + j, j]`, the loop `j` has the axis that is its alone.
-            site, axis = min(reversed(along), key=lambda at: _inner_names(*at, iname))
+            site, axis = min(reversed(along), key=partial(_inner_names, iname))
             turn = _turn(survey, steps, site, axis)
             points[iname] = Point(axis, site.index[axis], turn)
     return points
 
 
-def _inner_names(site: Site, axis: int, iname: str) -> int:
+def _inner_names(iname: str, subscript: tuple[Site, int]) -> int:
+    site, axis = subscript
     inames = site.statement.inames
     return len(site.index[axis].names.intersection(inames[inames.index(iname) + 1 :]))
 
@@ -102,6 +107,7 @@ class Panels:
         if self.scalars:
             inames = ",".join([step, *self.points])
             draft.call(privatize_temporaries_with_inames, inames, ",".join(self.scalars))
+            draft.call(set_temporary_address_space, ",".join(self.scalars), "global")
         pending = [iname for iname, point in self.points.items() if point.turn]
         while pending:
             pending += self._partition(draft, pending.pop(0), start, length)

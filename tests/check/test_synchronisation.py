@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import check
+from support import check, need
 
 import kernelgen as kg
 
@@ -93,3 +93,14 @@ def test_nests_of_different_shapes_get_a_launch_each(rng):
     assert barriers_and_launches(knl) == (0, 2)
     x, a = rng.random(20), rng.random((20, 20))
     check(knl, (2 * x, a.T), x=x, a=a)
+
+
+def test_no_block_fills_its_copy_of_a_buffer_after_another_has_stored_it():
+    knl = kg.make_kernel(
+        "{[i]: 0<=i<n}",
+        "x[0] = 2*x[0] {id=double}; <> t = x[0] {id=double_too}; y[i] = t",
+    )
+    knl = kg.buffer_array(kg.tag_inames(knl, "i:g.0"), "x", within="id:double*")
+    x = np.ones(1)
+    need("cpu")
+    np.testing.assert_array_equal(kg.compile(knl, "cpu")(x=x, n=9).y, np.full(9, 2.0))
