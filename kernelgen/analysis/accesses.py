@@ -61,6 +61,7 @@ class Site:
         return (*self.statement.time, int(self.writes))
 
 
+@lru_cache(maxsize=1 << 12)
 def is_opaque(form: Affine, domain: Constraints, sizes: frozenset[str]) -> bool:
     """Whether data, or arithmetic that is not affine, has a say in the values of `form`."""
     return any(opaque_atoms([form, *connected(domain, form, in_terms_of(sizes))]))

@@ -7,7 +7,7 @@ any other atom is *opaque* and may take any value, so a system holds at least th
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, reduce
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -22,6 +22,8 @@ Point = dict[Expr, int]
 Branch = tuple[Constraints, Affine]
 Cases = list[Constraints]
 """A union of systems."""
+_Row = tuple[int, tuple[int, ...], tuple[int, ...]]
+"""A constraint's constant, the columns of its unknowns, and their factors."""
 
 
 def cases(conditions: Iterable[Expr], unknown: Callable[[Expr], Cases] = lambda _: [()]) -> Cases:
@@ -146,7 +148,7 @@ def defined(constraints: Constraints, also: Iterable[Affine] = ()) -> Cases:
     for pieces in filter(None, definitions):
         systems = [system + piece for system in systems for piece in pieces]
         if len(systems) > 8:
-            systems = [system for system in systems if _solvable(frozenset(system))]
+            systems = [system for system in systems if _solvable(system)]
         if len(systems) > limits.CASES:
             raise LimitError(
                 f"the subscripts of one statement fall into over {limits.CASES} cases."
@@ -161,17 +163,21 @@ def feasible(constraints: Iterable[Affine]) -> bool:
             kept.append(constraint)
         elif constraint.const < 0:
             return False
-    return _feasible(frozenset(kept)) if kept else True
+    # Most systems with no points end in a constraint that plainly contradicts another.
+    for opposite in map(Affine.__neg__, kept[-2:]):
+        if any(c.const < opposite.const and c.terms == opposite.terms for c in kept):
+            return False
+    return _feasible(tuple(dict.fromkeys(kept))) if kept else True
 
 
 @lru_cache(maxsize=1 << 15)
-def _feasible(constraints: frozenset[Affine]) -> bool:
-    return any(_solvable(frozenset(system)) for system in defined(tuple(constraints)))
+def _feasible(constraints: Constraints) -> bool:
+    return any(map(_solvable, defined(constraints)))
 
 
-def _solvable(system: frozenset[Affine]) -> bool:
+def _solvable(system: Constraints) -> bool:
     core = _without_slack(system)
-    return not core or _has_points(frozenset(core))
+    return not core or _has_points(*_rows(core, _unknowns(core)))
 
 
 def _without_slack(system: Iterable[Affine]) -> list[Affine]:
@@ -188,15 +194,16 @@ def _without_slack(system: Iterable[Affine]) -> list[Affine]:
         core = [constraint for constraint in core if slack.isdisjoint(constraint.terms)]
 
 
-@lru_cache(maxsize=1 << 12)
-def _has_points(system: frozenset[Affine]) -> bool:
-    return not _ask(lambda: _basic_set(system, _unknowns(system)).is_empty())
+@lru_cache(maxsize=1 << 13)
+def _has_points(rows: tuple[_Row, ...], unknowns: int) -> bool:
+    """The rows have no names in them, so nests that are alike share their answers."""
+    return not _ask(lambda: _set_of_rows(rows, unknowns).is_empty())
 
 
 def sample(constraints: Constraints, small_first: Sequence[Expr] = ()) -> Point | None:
     """A point of the system, if it has any; `small_first` are kept near zero, in that order."""
     for system in defined(constraints):
-        if _solvable(frozenset(system)):
+        if _solvable(system):
             atoms = _unknowns(system)
             return _ask(_small_point, _basic_set(system, atoms).to_set(), atoms, small_first)
     return None
@@ -259,6 +266,15 @@ class _Isl(threading.local):
         self.context: Any = isl.Context()
         self.context.set_max_operations(limits.ISL_OPERATIONS)
         self.values = cache(lambda number: isl.Val.read_from_str(self.context, str(number)))
+        self.matrix_of = lru_cache(maxsize=1 << 13)(self._matrix_of)
+
+    def _matrix_of(self, row: _Row, unknowns: int) -> Any:
+        """Setting an element copies a matrix, so each row is made once, by itself."""
+        const, places, factors = row
+        matrix = isl.Mat.alloc(self.context, 0, unknowns + 1).add_zero_rows(1)
+        for place, factor in ((0, const), *zip(places, factors, strict=True)):
+            matrix = matrix.set_element_val(0, place, self.values(factor))
+        return matrix
 
 
 _isl = _Isl()
@@ -283,19 +299,21 @@ def _unknowns(system: Iterable[Affine]) -> list[Expr]:
     return list(atoms)
 
 
+def _rows(system: Iterable[Affine], atoms: list[Expr]) -> tuple[tuple[_Row, ...], int]:
+    column = {atom: position for position, atom in enumerate(atoms, 1)}.__getitem__
+    rows = ((c.const, tuple(map(column, c.terms)), tuple(c.terms.values())) for c in system)
+    return tuple(dict.fromkeys(rows)), len(atoms)
+
+
 def _basic_set(system: Iterable[Affine], atoms: list[Expr]) -> Any:
-    column = {atom: position for position, atom in enumerate(atoms, 1)}
-    constraints = list(system)
-    no_rows = isl.Mat.alloc(_isl.context, 0, len(atoms) + 1)
-    matrix: Any = no_rows.add_zero_rows(len(constraints))
-    value = _isl.values
-    for row, constraint in enumerate(constraints):
-        if constraint.const:
-            matrix = matrix.set_element_val(row, 0, value(constraint.const))
-        for atom, factor in constraint.terms.items():
-            matrix = matrix.set_element_val(row, column[atom], value(factor))
+    return _set_of_rows(*_rows(system, atoms))
+
+
+def _set_of_rows(rows: Sequence[_Row], unknowns: int) -> Any:
+    no_rows = isl.Mat.alloc(_isl.context, 0, unknowns + 1)
+    matrix = reduce(isl.Mat.concat, (_isl.matrix_of(row, unknowns) for row in rows), no_rows)
     columns = isl.dim_type.cst, isl.dim_type.param, _SET, isl.dim_type.div
-    space = isl.Space.set_alloc(_isl.context, 0, len(atoms))
+    space = isl.Space.set_alloc(_isl.context, 0, unknowns)
     return isl.BasicSet.from_constraint_matrices(space, no_rows, matrix, *columns)
 
 

@@ -51,9 +51,7 @@ def plan(knl: Kernel, machine: Machine) -> tuple[Proof, dict[str, Affine]]:
 @collector_paused()
 def _plan(knl: Kernel, machine: Machine) -> tuple[Proof, dict[str, Affine]]:
     knl, lengths = settle(with_rules_expanded(knl))
-    sites = sites_by_array(knl.statements)
-    check_bounds(knl, sites)
-    check_initialised(knl, sites)
+    check_accesses(knl)
     check_fetches(knl)
     check_equivalence(knl)
     nest = Nest(knl.statements, knl.tags)
@@ -65,6 +63,13 @@ def _plan(knl: Kernel, machine: Machine) -> tuple[Proof, dict[str, Affine]]:
     check_boxes(proof.placement, dtypes)
     check_loop_bounds(proof, lengths)
     return proof, lengths
+
+
+def check_accesses(knl: Kernel) -> None:
+    """That they are in range, and find values. `knl` must have its rules expanded."""
+    sites = sites_by_array(knl.statements)
+    check_bounds(knl, sites)
+    check_initialised(knl, sites)
 
 
 def verify(knl: Kernel) -> None:

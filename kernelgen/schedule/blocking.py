@@ -47,7 +47,7 @@ def block_recurrences(draft: Draft, judge: Judge) -> Draft:
         with suppress(*REFUSALS):
             steps = _respell(start, judge, steps)
             ways = [partial(_block, judge, steps, in_panels) for in_panels in (True, False)]
-            draft = next(filter(None, (judge.attempt(start, [way]) for way in ways)), draft)
+            draft = next(filter(None, (judge.attempt(start, way) for way in ways)), draft)
     return draft
 
 

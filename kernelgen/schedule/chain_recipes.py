@@ -359,4 +359,4 @@ def with_chains_fused(
             recipe(draft)
 
     ways = _ways(start.knl, first, judge.machine)
-    return next(filter(None, (judge.attempt(start, [partial(apply, way)]) for way in ways)), None)
+    return next(filter(None, (judge.attempt(start, partial(apply, way)) for way in ways)), None)

@@ -29,6 +29,7 @@ class Judge:
     ) -> None:
         self.machine, self.sizes = machine, sizes
         self.refusals: dict[str, None] = {}
+        self.has_passed_any = False
         self._stand_ins: dict[str, str] = {}
         self._survey, self._proof = lru_cache(2)(self._survey_of), lru_cache(2)(self._proof_of)
         knl = with_rules_expanded(knl)
@@ -53,33 +54,35 @@ class Judge:
     def _proof_of(self, knl: Kernel) -> Proof:
         proof, _ = plan(_with_dtypes(knl, self._stand_ins), self.machine)
         check_instructions(proof, self.machine)
+        self.has_passed_any = True
         return proof
 
     def best(self, draft: Draft, options: Sequence[Sequence[Recipe]]) -> Draft:
         """The draft with the first recipe that passes out of each list.
 
-        Mostly the first ones do, so they are tried together, and then by halves.
+        Mostly those do that the transforms accept, so they are proved together, and then by halves.
         """
-        if len(options) <= 1:
-            attempts = (self.attempt(draft, [recipe]) for own in options for recipe in own)
-            return next(filter(None, attempts), draft)
-        if together := self.attempt(draft, [own[0] for own in options]):
+        together = draft
+        for own in options:
+            attempts = (self.attempt(together, recipe, proves=not options[1:]) for recipe in own)
+            together = next(filter(None, attempts), together)
+        if not options[1:] or together.knl is draft.knl:
+            return together
+        with suppress(*REFUSALS):
+            self.proof(together)
             return together
         half = len(options) // 2
         return self.best(self.best(draft, options[:half]), options[half:])
 
-    def attempt(self, draft: Draft, recipes: Sequence[Recipe]) -> Draft | None:
+    def attempt(self, draft: Draft, recipe: Recipe, proves: bool = True) -> Draft | None:
         done, draft = len(draft.lines), draft.copy()
         try:
-            for recipe in recipes:
-                recipe(draft)
-            if len(draft.lines) > done:
+            recipe(draft)
+            if proves and len(draft.lines) > done:
                 self.proof(draft)
         except REFUSALS as error:
-            # Recipes that are refused together are then tried one by one.
-            if len(recipes) == 1:
-                tried = "".join(f"  {line}\n" for line in (*draft.lines[done:], *draft.pending))
-                self.refusals[f"Refused: {error}\nThat came of:\n{tried}".rstrip()] = None
+            tried = "".join(f"  {line}\n" for line in (*draft.lines[done:], *draft.pending))
+            self.refusals[f"Refused: {error}\nThat came of:\n{tried}".rstrip()] = None
             return None
         return draft
 

@@ -39,7 +39,7 @@ def with_weights_rounded(draft: Draft, judge: Judge) -> Draft:
             draft.comment("Quantised weights become one factor for the tensor cores.")
             draft.call(round_weights)
 
-    return (judge.machine.capability >= 80 and judge.attempt(draft, [recipe])) or draft
+    return (judge.machine.capability >= 80 and judge.attempt(draft, recipe)) or draft
 
 
 def _bits(product: Product, operand: Operand, site: Site) -> float:

@@ -24,7 +24,7 @@ def bound_ragged_products(draft: Draft, judge: Judge) -> Draft:
     for node in survey.nest.loops() if judge.machine.has_threads else ():
         if end := _end_of(survey, node):
             iname = node.loop.iname
-            cut = judge.attempt(draft, [partial(_cut_at_the_ends, iname, end)])
+            cut = judge.attempt(draft, partial(_cut_at_the_ends, iname, end))
             products = map(product_in, judge.survey(cut).regions()) if cut else ()
             if cut and any(each and iname in each.update.inames for each in products):
                 draft = cut

@@ -23,9 +23,10 @@ from kernelgen.errors import (
 from kernelgen.ir.collector import collector_paused
 from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.tags import BLOCK_AXES
+from kernelgen.ir.unfold import with_rules_expanded
 from kernelgen.ir.variable import ArrayArgument
 from kernelgen.lower.machine import MACHINES, Machine
-from kernelgen.lower.plan import plan
+from kernelgen.lower.plan import check_accesses, plan
 from kernelgen.runtime.cpu import host_machine
 from kernelgen.runtime.devices import find_device
 from kernelgen.schedule.chain_recipes import with_chains_fused
@@ -93,7 +94,7 @@ def drafted(
         )
     check_parameters(parameters)
     hints, machine = _hints(knl, sizes), _machine_for(device)
-    plan(knl, machine)
+    check_accesses(with_rules_expanded(knl))
     judge = Judge(knl, machine, hints, {} if machine.has_threads else _dtypes_in(knl, sizes))
     draft = Draft(knl, parameters)
     rest = partial(drafted, device=device, sizes=hints, parameters={}, is_part=True)
@@ -108,6 +109,8 @@ def drafted(
     if joined is not draft and len(judge.refusals) > refused:
         # Less can be proved of joined loops, and they suit no other recipe than tiles.
         done = _finished(draft, judge)
+    if not judge.has_passed_any:
+        plan(knl, machine)  # The fault may be the plain kernel's.
     return replace(done, refusals=tuple(judge.refusals))
 
 
