@@ -248,7 +248,7 @@ class Loops:
         if shared and statement.serves and env.machine.has_threads and not unmet:
             # A row of a tile that lies beyond an edge is whole vectors of zeros.
             zeros = vectorise(env, replace(statement, value=Const(0)), lanes, context)
-            row = self._lanes(task, lanes, context.knowing(shared))
+            row = self._row_of_a_tile(task, lanes, context.knowing(shared))
             return (If(env.values(context).holds(shared), row, zeros),)
         alone = replace(task, lanes=None)
         if env.machine.has_threads or edges or statement.collective:
@@ -265,6 +265,15 @@ class Loops:
         interior = without_edge_test(statement, inside.knowing(edges))
         whole = vectorise(env, interior, lanes, context.knowing(full))
         return (If(env.values(context).holds(full), whole, one_by_one),)
+
+    def _row_of_a_tile(self, task: Task, lanes: str, context: Context) -> Body:
+        """No test of a whole tile has shown it to be aligned if it is at an edge."""
+        row = self._lanes(task, lanes, context)
+        tests = alignment_test(self.env, task.statement, lanes, context) if context.at_edge else ()
+        if isinstance(row[0], If) or not (aligned := pruned(tests, context.constraints)):
+            return row
+        whole = self._lanes(task, lanes, context.knowing(aligned))
+        return (If(self.env.values(context).holds(aligned), whole, row),)
 
     def _vectors_pay_at_an_edge(self, statement: Statement) -> bool:
         """On a GPU they do where they move global memory.
