@@ -15,7 +15,7 @@ from kernelgen.gradients.definitions import (
 from kernelgen.gradients.derivatives import NoDerivative, find_shares, find_sources
 from kernelgen.gradients.gathers import ONE, ZERO, only_if
 from kernelgen.gradients.reductions import extreme_term, product_term
-from kernelgen.gradients.saving import Saved, find_worth_saving
+from kernelgen.gradients.saving import Saved, find_finished, find_worth_saving
 from kernelgen.gradients.shifts import is_only_a_shift
 from kernelgen.gradients.signatures import dual
 from kernelgen.gradients.steps import NeedsState, Step, refusal, split_into_steps
@@ -26,7 +26,17 @@ from kernelgen.gradients.storage import (
 )
 from kernelgen.gradients.writing import find_scalars
 from kernelgen.ir.dtypes import HALVES, is_narrow, kind
-from kernelgen.ir.expr import Access, Const, Expr, Monoid, Op, is_op, rewriter, walk
+from kernelgen.ir.expr import (
+    Access,
+    Const,
+    Expr,
+    Monoid,
+    Op,
+    is_op,
+    largest_replacer,
+    rewriter,
+    walk,
+)
 from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.reducers import SEARCHES
 from kernelgen.ir.statement import Statement, Update
@@ -77,19 +87,7 @@ class Dataflow:
     ) -> tuple[list[Definition], list[Saved]]:
         """The definitions that the `results` need. If it `saves`, some of them are inputs."""
         self._sweep(seeds, results)
-        saved = (
-            find_worth_saving(self.knl, self.steps.values(), self.dtypes, self.namer)
-            if saves
-            else {}
-        )
-        # The gradient's own terms could differ in their last bits, and then equal no extreme.
-        saved = {name: each for name, each in saved.items() if name not in self.compared}
-        definitions = [
-            Definition(d.array, element_of(saved[d.array.name].array))
-            if d.array.name in saved
-            else d
-            for d in self.definitions
-        ]
+        definitions, saved = self._with_saved() if saves else (self.definitions, {})
         definitions = drop_unused(with_copies_inlined(definitions))
         is_typed = all(arg.name in self.dtypes for arg in self.knl.args)
         if is_typed and all(result.dtype in HALVES for result in results.values()):
@@ -100,6 +98,25 @@ class Dataflow:
         definitions = drop_unused(with_cheap_arrays_inlined(definitions, kept))
         read = frozenset().union(*(definition.reads for definition in definitions))
         return definitions, [each for each in saved.values() if each.array.name in read]
+
+    def _with_saved(self) -> tuple[list[Definition], dict[str, Saved]]:
+        """The definitions, with those that the kernel can store as copies of inputs."""
+        steps = self.steps.values()
+        saved = find_worth_saving(self.knl, steps, self.dtypes, self.namer)
+        # The gradient's own terms could differ in their last bits, and then equal no extreme.
+        saved = {name: each for name, each in saved.items() if name not in self.compared}
+        others = [step for step in steps if step.name not in self.compared]
+        finished = find_finished(self.knl, others, self.dtypes, self.namer, saved)
+        saved |= finished
+        # A derivative may spell a value out again, as that of `rsqrt` does.
+        repeats = (d for d in self.definitions if d.array.name in finished)
+        without_repeats = largest_replacer({d.value: element_of(d.array) for d in repeats})
+        return [
+            Definition(d.array, element_of(saved[d.array.name].array))
+            if d.array.name in saved
+            else replace(d, value=without_repeats(d.value))
+            for d in self.definitions
+        ], saved
 
     def _sweep(self, seeds: Mapping[str, Variable], results: Mapping[str, Variable]) -> None:
         for output, seed in seeds.items():

@@ -14,7 +14,7 @@ from kernelgen.gradients.steps import Step
 from kernelgen.ir import source
 from kernelgen.ir.affine import Affine, variable, without_rules
 from kernelgen.ir.dtypes import WEAK, widened
-from kernelgen.ir.expr import Access, Reduce, replacer, walk_lazily
+from kernelgen.ir.expr import Access, Expr, Op, Reduce, largest_replacer, walk_lazily
 from kernelgen.ir.kernel import Kernel, Namer
 from kernelgen.ir.propagation import with_indices_propagated
 from kernelgen.ir.reducers import REDUCERS
@@ -29,7 +29,8 @@ class Saved(NamedTuple):
     element: Access
     id: str
     """That of the assignment that has the reduction."""
-    reduction: Reduce
+    value: Expr
+    """The reduction, or all that the assignment makes of it."""
 
 
 def find_worth_saving(
@@ -62,6 +63,30 @@ def find_worth_saving(
     return saved
 
 
+def find_finished(
+    knl: Kernel,
+    steps: Collection[Step],
+    dtypes: Mapping[str, str],
+    namer: Namer,
+    totals: Mapping[str, Saved],
+) -> dict[str, Saved]:
+    """The values that a row makes of a saved total alone, like a mean or an inverse deviation."""
+    assigned = {node.id: node for node in source.assignments(_spelled(knl))} if totals else {}
+    saved = {}
+    for step in steps:
+        statement, dtype = step.statement, dtypes.get(step.variable, "float")
+        total = totals.get(min(statement.reads, default=""))
+        if not total or total.id != statement.id or len(statement.reads) > 1 or dtype in WEAK:
+            continue
+        is_plain = not (step.start or step.dtype or step.is_argument or step.previous)
+        is_vector = len(step.shape) == 1 and statement.target.index[0].is_index
+        if is_plain and is_vector and isinstance(statement.value, Op):
+            array = ArrayArgument(namer.name(f"saved_{step.name}"), widened(dtype), step.shape)
+            element = Access(array.name, statement.target.index)
+            saved[step.name] = Saved(array, element, statement.id, assigned[statement.id].value)
+    return saved
+
+
 def _spelled(knl: Kernel) -> Block:
     body = source.rewritten(knl.source.body, without_rules)
     return with_indices_propagated(body, knl.source.indices)[0]
@@ -84,13 +109,14 @@ def with_stores(knl: Kernel, saved: Collection[Saved]) -> Kernel:
     ids = Namer(node.id for node in source.assignments(knl.source.body))
 
     def store(node: Assign) -> Iterator[Assign]:
-        own = {each.reduction: each for each in saved if each.id == node.id}
-        for reduction, each in own.items():
-            yield Assign(totals[each], reduction, node.line, ids.name(node.id))
+        done: dict[Expr, Expr] = {}
+        for each in (each for each in saved if each.id == node.id):
+            yield Assign(
+                totals[each], largest_replacer(done)(each.value), node.line, ids.name(node.id)
+            )
             yield Assign(each.element, totals[each], node.line, ids.name(node.id))
-        yield replace(
-            node, value=replacer({r: totals[each] for r, each in own.items()})(node.value)
-        )
+            done[each.value] = totals[each]
+        yield replace(node, value=largest_replacer(done)(node.value))
 
     def visit(block: Block, _: object = None) -> Block:
         parts = (

@@ -172,11 +172,11 @@ class _CallWriter:
                 starts[name] = size
                 size += layout.high + -layout.high % _SCRATCH_ALIGNMENT
             else:
-                allocate = self.constant(self.kind.allocator(layout, zeroed))
-                yield f"{self.local[name]}, {self.passed_as[name]} = {allocate}()"
+                names = self.local[name], self.passed_as[name]
+                yield from self.kind.allocation(*names, layout, zeroed, self.constant)
         if starts:
             block = layout_of(call.device, "uint8", (size,), (1,), True)
-            yield f"block, scratch = {self.constant(self.kind.allocator(block, False))}()"
+            yield from self.kind.allocation("block", "scratch", block, False, self.constant)
             self.passed_as |= {name: f"scratch + {start}" for name, start in starts.items()}
 
     def launch(self) -> Iterator[str]:
@@ -188,7 +188,7 @@ class _CallWriter:
         stream = str(DEFAULT_STREAM)
         if isinstance(call.device, CudaDevice) and kind is not DEVICE_ARRAYS:
             stream = "stream"
-            yield f"stream = {self.constant(kind.stream_reader(call.device.number))}()"
+            yield f"stream = {kind.current_stream(call.device.number, self.constant)}"
         if program.failures:
             waiting = self.constant(partial(WaitingGuard, call.device, failure_messages(program)))
             deferred = self.constant(deferred_guard(call.device, program))

@@ -37,22 +37,6 @@ class CudaExecutable(GpuExecutable):
         binary = compile_cuda(source, architecture, options.fast_math, options.debug, options.fma)
         return [_Function(self, binary, launch) for launch in program.launches]
 
-    def bind(self, sizes: Mapping[str, int]) -> Runner:
-        run, cu, context = super().bind(sizes), bindings(), self.context
-        current_context, address = cu.cuCtxGetCurrent, context.address
-
-        def run_in_context(*args: Any) -> None:
-            if int(current_context()[1] or 0) == address:
-                return run(*args)
-            claim_driver()
-            checked(cu.cuCtxPushCurrent(context.handle))
-            try:
-                return run(*args)
-            finally:
-                cu.cuCtxPopCurrent()
-
-        return run_in_context
-
     def in_turn(self, runners: Sequence[Runner]) -> Runner:
         if len(runners) < FEWEST_LAUNCHES or self.with_while_loops:
             return super().in_turn(runners)
@@ -90,14 +74,18 @@ class _Function(Launcher):
                 checked(cu.cuFuncSetAttribute(self.of_bindings, most, self.dynamic_shared))
 
     def runner(self, grid: Shape, block: Shape, sizes: Mapping[str, int]) -> Runner:
-        """It needs the context to be current."""
-        pack, shared, pycuda_error = self.struct.pack, self.dynamic_shared, pycuda().Error
+        cu, context, pycuda_error = bindings(), self.context, pycuda().Error
+        current_context, address = cu.cuCtxGetCurrent, context.address
+        pack, shared = self.struct.pack, self.dynamic_shared
         is_mapped = bool(self.launch.tensor_maps)
         # `prepared_call` ends in this method too, but takes a microsecond longer to get there.
         start_by_pycuda = self.of_pycuda._launch_kernel
         start_by_bindings = self._starter(grid, block, sizes)
 
         def run(stream: int, *args: Any) -> None:
+            if is_elsewhere := int(current_context()[1] or 0) != address:
+                claim_driver()
+                checked(cu.cuCtxPushCurrent(context.handle))
             try:
                 if stream or is_mapped:
                     start_by_bindings(stream, args)
@@ -105,9 +93,11 @@ class _Function(Launcher):
                     start_by_pycuda(grid, block, pack(*args), shared, None)
             except (pycuda_error, DeviceError) as error:
                 raise DeviceError(
-                    f"{self.context.device_id} cannot launch {grid} blocks of {block} threads: "
-                    f"{error}"
+                    f"{context.device_id} cannot launch {grid} blocks of {block} threads: {error}"
                 ) from None
+            finally:
+                if is_elsewhere:
+                    cu.cuCtxPopCurrent()
 
         return run
 

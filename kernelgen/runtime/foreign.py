@@ -148,18 +148,12 @@ class Torch(Library, ArrayKind):
         yield f"{constant(self._has_tangent)}({', '.join(arrays)})"
 
     def stream(self, array: Any) -> int:
-        return self.stream_reader(array.get_device())()
+        return int(self.torch.cuda.current_stream(array.get_device()).cuda_stream)
 
-    def stream_reader(self, number: int) -> Callable[[], int]:
-        current, handles = self.torch.accelerator.current_stream, dict[int, int]()
-
-        def read() -> int:
-            # `torch.cuda.current_stream` takes longer than all of a call's checks.
-            if (handle := handles.get(key := current(number).stream_id)) is None:
-                handle = handles[key] = self.torch.cuda.current_stream(number).cuda_stream
-            return handle
-
-        return read
+    def current_stream(self, number: int, constant: Namer) -> str:
+        # `torch.cuda.current_stream` takes longer than all of a call's checks.
+        handle = constant(cache(lambda id: self.torch.cuda.current_stream(number).cuda_stream))
+        return f"{handle}({constant(self.torch.accelerator.current_stream)}({number}).stream_id)"
 
     def before_writing(self, array: Any) -> None:
         if array.requires_grad and self.torch.is_grad_enabled():
@@ -200,25 +194,21 @@ class Torch(Library, ArrayKind):
             return self.torch.from_numpy(bits).view(getattr(self.torch, dtype))
         return self.torch.from_numpy(host)
 
-    def allocator(self, layout: Layout, zeroed: bool) -> Allocator:
+    def allocation(
+        self, array: str, handle: str, layout: Layout, zeroed: bool, constant: Namer
+    ) -> Iterator[str]:
         torch, is_on_host = self.torch, layout.device.target == "c"
         where = {"dtype": getattr(torch, layout.dtype), "device": torch.device(layout.device.id)}
         new = partial(torch.empty(0, **where).new_empty_strided, layout.shape, layout.strides)
         no_memory = RuntimeError if is_on_host else torch.OutOfMemoryError
-        wants_huge_pages = is_on_host and layout.high >= HUGE_PAGES_FROM
-
-        def allocate() -> tuple[Any, int]:
-            try:
-                tensor = new()
-            except no_memory:
-                tensor = _after_making_room(layout, new, no_memory)
-            if wants_huge_pages:
-                ask_for_huge_pages(tensor.data_ptr(), layout.high)
-            if zeroed:
-                tensor.zero_()
-            return tensor, tensor.data_ptr()
-
-        return allocate
+        again = partial(_after_making_room, layout, new, no_memory)
+        yield f"try: {array} = {constant(new)}()"
+        yield f"except {constant(no_memory)}: {array} = {constant(again)}()"
+        yield f"{handle} = {array}.data_ptr()"
+        if is_on_host and layout.high >= HUGE_PAGES_FROM:
+            yield f"{constant(ask_for_huge_pages)}({handle}, {layout.high})"
+        if zeroed:
+            yield f"{array}.zero_()"
 
 
 def _refuse_derivative(*_: Any) -> Any:
@@ -250,11 +240,10 @@ class CuPy(Library, ArrayKind):
         return borrowed(device, array.data.ptr, dtype, array.shape, strides, array)
 
     def stream(self, array: Any) -> int:
-        return self.stream_reader(array.device.id)()
+        return int(self.cupy.cuda.get_current_stream(array.device.id).ptr)
 
-    def stream_reader(self, number: int) -> Callable[[], int]:
-        current = self.cupy.cuda.get_current_stream
-        return lambda: current(number).ptr
+    def current_stream(self, number: int, constant: Namer) -> str:
+        return f"{constant(self.cupy.cuda.get_current_stream)}({number}).ptr"
 
     def adopt(self, result: DeviceArray | HostArray, like: Any) -> Any:
         if isinstance(result, DeviceArray):

@@ -33,9 +33,15 @@ class ArrayKind:
     def allocator(self, layout: Layout, zeroed: bool) -> Allocator:
         raise NotImplementedError
 
-    def stream_reader(self, number: int) -> Callable[[], int]:
-        """A function that gives the stream that these arrays are used on, on a CUDA device."""
-        return lambda: DEFAULT_STREAM
+    def allocation(
+        self, array: str, handle: str, layout: Layout, zeroed: bool, constant: Namer
+    ) -> Iterator[str]:
+        """Python's lines that give the variables of these names a new array and its handle."""
+        yield f"{array}, {handle} = {constant(self.allocator(layout, zeroed))}()"
+
+    def current_stream(self, number: int, constant: Namer) -> str:
+        """Python for the stream that these arrays are used on, on a CUDA device."""
+        return str(DEFAULT_STREAM)
 
 
 class _DeviceArrays(ArrayKind):

@@ -492,7 +492,9 @@ class _Layout:
         draft.comment(f"A group of threads shares {', '.join(inames)}.")
         lanes, length = self._lanes(draft, inames), region.survey.extents[inames[0]]
         wanted = ceil(length * len(arrays) * region.itemsize / _HELD_BYTES)
-        group = power_of_two(wanted, 2, self.machine.block_threads)
+        # Two blocks on a multiprocessor overlap one's loads with the other's arithmetic.
+        most = self.machine.block_threads // (2 if wanted <= self.machine.block_threads else 1)
+        group = power_of_two(wanted, 4 if length > 4 * lanes else 2, most)
         group = draft.choose("group", group, max(group // 2, 2))
         rounds = Part("round", ceil(length / (group * lanes)), "unr")
         if rounds.length * lanes > _HELD_BYTES:

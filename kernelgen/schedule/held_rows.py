@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from math import prod
 
 from kernelgen.ir.affine import substitution, variable
+from kernelgen.schedule.cost import operation_cycles
 from kernelgen.schedule.draft import Draft, Part
 from kernelgen.schedule.survey import Freedom, Region, inner_loops
 from kernelgen.transforms.data import add_prefetch
@@ -14,6 +15,7 @@ _FEWEST_BYTES = 8 << 20
 """Less than this is read again from the caches in no time."""
 _MOST_BYTES = 128 << 10
 """Half of a multiprocessor's registers."""
+_FEW_CYCLES = 4
 
 
 def rows_to_hold(region: Region) -> list[str]:
@@ -41,9 +43,11 @@ def rows_to_hold(region: Region) -> list[str]:
         for array, own in forms.items()
         if len(own) == 1 and all(own) and len(passes[array]) > 1 and array not in survey.knl.written
     ]
-    # Narrow floats are bound by the arithmetic, for which many threads count more.
     width = region.itemsize * len(arrays)
-    return arrays if 4 <= width <= _MOST_BYTES / survey.extents[inames[0]] else []
+    cycles = sum(operation_cycles(*(s.value for i in inames for s in survey.statements_in[i])))
+    # Narrow floats are soon bound by the arithmetic, for which many threads count more.
+    pays = region.itemsize >= 4 or (width >= 4 and cycles <= _FEW_CYCLES)
+    return arrays if pays and width * survey.extents[inames[0]] <= _MOST_BYTES else []
 
 
 def hold_rows(draft: Draft, inames: Sequence[str], arrays: Sequence[str], *parts: Part) -> None:

@@ -48,6 +48,30 @@ def test_a_cross_entropy_is_one_pass_with_no_scratch(rng):
     np.testing.assert_allclose(got, kg.interpret(kg.grad(knl, "x"), **given))
 
 
+@pytest.mark.parametrize(
+    ("first", "saved"),
+    [
+        ("r = rsqrt(sum(k, x[i,k]**2)/n)", ("saved_r",)),
+        ("r = log(sum(k, x[i,k]**2) + i)", ("saved_sum_k", "saved_r")),
+        ("r = w[0]*sum(k, x[i,k]**2)", ("saved_sum_k",)),
+    ],
+)
+def test_what_a_row_makes_of_a_total_alone_is_saved(first, saved, rng):
+    knl = kg.make_kernel(ROWS, f"for i; {first}; y[i,j] = x[i,j]*r*w[j]; end")
+    knl, args = kg.add_dtypes(knl, {"x,w": "float64"}), {"x": rng.random((3, 4)), "w": np.ones(4)}
+    passes = passes_of(knl, ["x", "w"])
+    assert passes.saved == saved
+    outputs = outputs_of(passes.forward, kg.interpret(passes.forward, **args))
+    assert np.array_equal(outputs.pop("y"), kg.interpret(knl, **args))
+    args["d_y"] = rng.random((3, 4))
+    got, want = (
+        kg.interpret(passes.backward, **args, **outputs),
+        kg.interpret(kg.grad(knl, "x,w"), **args),
+    )
+    for name in ("d_x", "d_w"):
+        np.testing.assert_allclose(getattr(got, name), getattr(want, name))
+
+
 def test_a_product_is_not_repeated_and_its_gradients_have_narrow_factors():
     knl = kg.make_kernel(PRODUCT, "y[i,j] = tanh(float32(sum(k, x[i,k]*w[k,j])))")
     backward = passes_of(kg.add_dtypes(knl, {"x,w,y": "bfloat16"}), ["x", "w"]).backward
