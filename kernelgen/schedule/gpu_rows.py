@@ -1,0 +1,210 @@
+"""Groups of a GPU's threads that share the rows of a region, as in row sums and softmax."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from math import ceil, prod
+
+from kernelgen.errors import TransformError
+from kernelgen.ir.expr import Var
+from kernelgen.ir.nest import NestLoop
+from kernelgen.lower.machine import WARP, Machine
+from kernelgen.schedule.draft import Draft, Part, Recipe
+from kernelgen.schedule.gpu_layout import (
+    MOST_PLANES,
+    ROUNDS,
+    THREADS,
+    Layout,
+    perfect_nest,
+)
+from kernelgen.schedule.held_rows import hold_rows, rows_to_hold
+from kernelgen.schedule.survey import Freedom, Region, inner_loops, power_of_two
+from kernelgen.transforms.layout import pad_array
+
+_MOST_ROUNDS, _LONG_ROUNDS = 6, 16
+_HELD_BYTES = 64
+"""What a thread keeps of a row."""
+
+
+def row_recipes(region: Region, machine: Machine) -> Iterator[Recipe]:
+    layout = _Rows(region, machine)
+    if layout.wants_rows():
+        if not layout.in_one_block and (held := rows_to_hold(region)):
+            yield partial(layout.threads_holding_rows, held)
+        yield layout.threads_along_rows
+
+
+class _Rows(Layout):
+    def wants_rows(self) -> bool:
+        """Whether threads should share the loops below the band."""
+        region, survey = self.region, self.region.survey
+        if not (inames := region.row_loops()):
+            return False
+        points, length = survey.points(region.band), max(survey.extents[i] for i in inames)
+        if self.in_one_block and region.band:
+            return length > 4 * points
+        is_alone = points < 4 * WARP and (points == 1 or not self.has_columns())
+        return is_alone or (region.runs_along_rows() and not self._scatters_only_rows(inames))
+
+    def _scatters_only_rows(self, inames: Sequence[str]) -> bool:
+        """Whether threads along these loops would read far apart, and those along the band not."""
+        region, survey = self.region, self.region.survey
+        fast = region.by_contiguity(region.band)[-1]
+        inner = [site for site in region.sites if not site.access.names.isdisjoint(inames)]
+        is_scattered = any(survey.stride(site, i) >= 8 for site in inner for i in inames)
+        is_near = all(survey.stride(site, fast) <= 1 for site in inner)
+        return is_scattered and is_near and survey.extents[fast] >= 8
+
+    def _row_loops(self, nodes: Sequence[NestLoop]) -> Iterator[str]:
+        """In local memory any order is quick, and an outer loop needs the fewest barriers."""
+        region, survey = self.region, self.region.survey
+        for node in nodes:
+            iname, arrays = node.loop.iname, {s.access.array for s in survey.sites_in(node)}
+            if survey.freedom[iname] == Freedom.SEQUENTIAL:
+                yield from self._row_loops(inner_loops(node))
+            elif arrays and all(map(self._is_on_chip, arrays)) and not region.is_short(iname):
+                yield iname
+            else:
+                yield from region.row_loops([node])
+
+    def _group(self, draft: Draft, inames: Sequence[str], lanes: int) -> int:
+        """How many threads share a row."""
+        region, survey, most = self.region, self.region.survey, self.machine.block_threads
+        length = max(survey.extents[iname] for iname in inames)
+        vectors, points = ceil(length / lanes), survey.points(region.band)
+        if self.in_one_block:
+            return power_of_two(vectors, WARP, most)
+        if region.band and any(survey.lengths[iname] is None for iname in inames):
+            return draft.choose("group", power_of_two(length / 6, 1, WARP), 1, 4, 8, WARP)
+        if region.has_steps():
+            # Steps that wait for each other are over soonest with one element for each thread.
+            group = power_of_two(length, power_of_two(length, 2, 8), min(2 * THREADS, most))
+        else:
+            each = max(_MOST_ROUNDS, _LONG_ROUNDS // lanes)
+            # With fewer rows under way, each stays in the cache from one pass to the next.
+            usual = power_of_two(ceil(vectors / each), 1, most if inames[1:] else THREADS)
+            # A single warp needs no barriers.
+            usual = WARP if usual == 2 * WARP and lanes < ROUNDS else usual
+            filling = power_of_two(min(self.full / (2 * points), vectors), 1, most)
+            group = max(usual, filling, power_of_two(vectors / 4, 1, 8))
+        return draft.choose("group", group, *(n for n in (8, WARP, 128, 512) if n < length))
+
+    def threads_along_rows(self, draft: Draft) -> None:
+        """A group of threads for each point of the band, which share the loops below it."""
+        region, survey = self.region, self.region.survey
+        inames = list(dict.fromkeys(self._row_loops(region.below)))
+        band = region.by_contiguity(region.band)
+        draft.comment(f"A group of threads shares {', '.join(inames)}.")
+        length = max(survey.extents[iname] for iname in inames)
+        lanes = 1 if region.has_steps() and length < 4 * WARP else self._lanes(draft, inames)
+        group = self._group(draft, inames, lanes)
+        if "threads" in draft.given:
+            group = min(group, draft.given["threads"])
+        # Only in a whole step do the loads overlap.
+        rounds = max(length // (group * lanes), 1)
+        if rounds > _MOST_ROUNDS:
+            rounds = ROUNDS if lanes > 1 else min(rounds, 2 * ROUNDS)
+        is_plain = not region.has_steps() and None not in map(survey.lengths.get, inames)
+        rounds = draft.choose("unroll", rounds, 1, 2) if is_plain and not self.in_one_block else 1
+        parts = [
+            # Each round gets partial results of its own, unless they would be too many.
+            Part("round", rounds, "ilp" if lanes <= ROUNDS else "unr"),
+            Part("thread", group, "l.0"),
+            Part("lane", lanes, "vec"),
+        ]
+        threads = survey.points(band) * group
+        down, outer = 1, self._loop_around(inames)
+        if outer:
+            down = power_of_two(
+                min(self.full / threads, survey.extents[outer]), 1, THREADS // group or 1
+            )
+            # Pieces take two more launches, which a few dozen steps do not earn.
+            is_long = survey.extents[outer] > 64 * down
+            pieces = (
+                self._pieces(draft, [outer], threads * down, group * down, down) if is_long else 1
+            )
+            draft.cut(outer, "step", Part("piece", pieces, "g.0"), Part("thread", down, "l.1"))
+        else:
+            pieces = self._pieces(draft, inames, threads, group, ceil(rounds / 2) * group * lanes)
+            short = length / (_LONG_ROUNDS * group * lanes)
+            if is_plain and group >= THREADS and 1 < pieces <= short and not draft.given:
+                # Many blocks, each with all its loads unrolled, stream faster than a few loops.
+                pieces = power_of_two(short, pieces, _LONG_ROUNDS * pieces)
+                parts[0] = Part("round", _LONG_ROUNDS, "unr")
+            parts.insert(0, Part("piece", pieces, "g.0"))
+        for iname in inames:
+            if survey.fixed_length(iname) == group == prod(part.length for part in parts):
+                draft.tag({iname: "l.0"})
+            elif region.has_steps() and survey.fixed_length(iname) <= group:
+                # Each step would pay for the bounds of a loop that runs once.
+                draft.tag({draft.cut(iname, "step", *parts)["step"]: "unr"})
+            else:
+                draft.cut(iname, "step", *parts)
+        self._spread_banks(draft, inames)
+        if down == 1 and (group == 1 or not self.in_one_block):
+            # Rows that share a block share its local memory, and wait at each other's barriers.
+            threads = self._block_threads(draft, survey.points(band) * group)
+            band = self._stack_rows(draft, band, group, WARP if region.has_steps() else threads)
+        self._blocks(draft, band, first_axis=int(pieces > 1))
+
+    def _stack_rows(self, draft: Draft, band: list[str], group: int, threads: int) -> list[str]:
+        """Fill a block with the groups of the band's last loops. Returns the other loops."""
+        band, blocks, spare = list(band), list[str](), threads // group
+        for tag in ("l.0", "l.1", "l.2")[group > 1 :]:
+            if band and spare > 1:
+                count = min(spare, MOST_PLANES) if tag == "l.2" else spare
+                if band[1:]:
+                    count = power_of_two(self.region.survey.extents[band[-1]], 2, count)
+                blocks.insert(0, draft.cut(band.pop(), "block", Part("row", count, tag))["block"])
+                spare //= count
+        return band + blocks
+
+    def threads_holding_rows(self, arrays: list[str], draft: Draft) -> None:
+        """`threads_along_rows`, where each thread reads its part of the arrays only once."""
+        region, inames = self.region, self.region.row_loops()
+        draft.comment(f"A group of threads shares {', '.join(inames)}.")
+        lanes, length = self._lanes(draft, inames), region.survey.extents[inames[0]]
+        wanted = ceil(length * len(arrays) * region.itemsize / _HELD_BYTES)
+        # Two blocks on a multiprocessor overlap one's loads with the other's arithmetic.
+        most = self.machine.block_threads // (2 if wanted <= self.machine.block_threads else 1)
+        group = power_of_two(wanted, 4 if length > 4 * lanes else 2, most)
+        group = draft.choose("group", group, max(group // 2, 2))
+        rounds = Part("round", ceil(length / (group * lanes)), "unr")
+        if rounds.length * lanes > _HELD_BYTES:
+            raise TransformError(f"{group} threads cannot hold a row of {length} elements.")
+        parts = rounds, Part("thread", group, "l.0"), Part("lane", lanes, "vec")
+        hold_rows(draft, inames, arrays, *parts)
+        band, threads = region.by_contiguity(region.band), draft.choose("threads", 4 * WARP, 256)
+        self._blocks(draft, self._stack_rows(draft, band, group, threads))
+
+    def _loop_around(self, inames: Sequence[str]) -> str | None:
+        """A long loop of the one reduction that threads share along `inames`, if it has another."""
+        region, survey = self.region, self.region.survey
+        if region.below[1:] or self.in_one_block:
+            return None
+        others = [
+            iname
+            for iname in perfect_nest(region.below[0])
+            if iname not in inames and survey.lengths[iname] is not None
+            if survey.freedom[iname] == Freedom.REDUCTION and not survey.keeps_order(iname)
+        ]
+        least = max(survey.points(inames[:1]) / 64, ROUNDS)
+        long = (iname for iname in others if survey.extents[iname] > least)
+        return max(long, key=survey.extents.__getitem__, default=None)
+
+    def _spread_banks(self, draft: Draft, inames: Sequence[str]) -> None:
+        """Pad the local arrays that threads go down, and unroll the loops that fill them."""
+        survey, padded, unrolled = self.region.survey, set(), set()
+        for site in (site for site in self.region.sites if self._is_on_chip(site.access.array)):
+            if any(
+                survey.stride(site, iname) % 2 == 0 < survey.stride(site, iname) for iname in inames
+            ):
+                padded.add(site.access.array)
+            plain = {part.name for part in site.access.index if isinstance(part, Var)}
+            if not all(map(self._is_on_chip, site.statement.reads | {site.statement.target.array})):
+                unrolled |= {
+                    i for i in plain - {*inames} if survey.freedom.get(i) == Freedom.PARALLEL
+                }
+        for array in sorted(padded):
+            draft.call(pad_array, array, 1)
+        inner = self._inner_inames()
+        draft.tag({i: "unr" for i in inner if i in unrolled and survey.fixed_length(i) <= WARP})
