@@ -150,18 +150,18 @@ _WIDE = """
     for b
       lu[b,u,v] = a[b,u,v]
       for s
-        panel[0,c,r] = lu[b, r, FIRST+c]
+        panel[0,c,r] = lu[b, FIRST+r, FIRST+c]
         for d
           p = argmax(later, abs(panel[d%2,d,later]))
-          piv[b, FIRST+d] = p
+          piv[b, FIRST+d] = FIRST + p
           pivot = panel[d%2,d,p]
           for c, r
-            source = where(r == FIRST+d, p, where(r == p, FIRST+d, r))
+            source = where(r == d, p, where(r == p, d, r))
             old = panel[d%2,c,source]
             top = panel[d%2,c,p]
             leading = panel[d%2,d,source]
             factor = leading / where(pivot == 0, 1, pivot)
-            is_done = r <= FIRST+d or c < d
+            is_done = r <= d or c < d
             panel[(d+1)%2,c,r] = where(is_done, old, where(c == d, factor, old - factor*top))
           end
           if pivot == 0
@@ -184,7 +184,7 @@ _WIDE = """
         for c, v
           lu[b, FIRST+c, v] = moved[1,c,v]
         end
-        lu[b, r, FIRST+c] = panel[min(WIDTH, n - FIRST)%2, c, r]
+        lu[b, FIRST+r, FIRST+c] = panel[min(WIDTH, n - FIRST)%2, c, r]
         for half
           lu[b, HALF+e, right] -= sum(g, lu[b, HALF+e, FIRST+g] * lu[b, FIRST+g, right])
           for right, e
@@ -205,8 +205,8 @@ def wide_lu(dtype: str, width: int = 2 * _PANEL) -> kg.Kernel:
         *(box(side=2), box(half=width // _PANEL), box(g=f"{_PANEL}*half")),
         f"{{[s]: 0 <= {first} < n}}",
         *(f"{{[{x}]: 0 <= {x} < {width} and {first} + {x} < n}}" for x in ("d", "c", "back")),
-        f"{{[r]: {first} <= r < n}}",
-        f"{{[later]: {first} + d <= later < n}}",
+        box(r=f"n - {first}"),
+        f"{{[later]: d <= later < n - {first}}}",
         f"{{[right]: {after} <= right < n}}",
         box(i=f"n - {after}", j=f"n - {after}"),
     ]

@@ -81,6 +81,7 @@ def _is_triangular(survey: Survey, steps: NestLoop) -> bool:
 def _growths(survey: Survey, steps: NestLoop) -> dict[str, Affine]:
     """The loops of reductions that gain a term with each step, with the number of that term."""
     iname, found = steps.loop.iname, {}
+    written = {site.access.array for site in survey.sites_in(steps) if site.writes}
     for position in positions(steps):
         update = survey.knl.statements[position]
         for reduced in loops_reduced_by(survey.knl, update)[-1:]:
@@ -88,7 +89,8 @@ def _growths(survey: Survey, steps: NestLoop) -> dict[str, Affine]:
             tie = [c for c in ends if c.names - survey.knl.sizes == {iname, reduced}]
             if not tie or tie[0].factor(iname) != 1:
                 continue
-            subscripts = (form for site in survey.sites_at[position] for form in site.index)
+            results = (s for s in survey.sites_at[position] if s.access.array in written)
+            subscripts = (form for site in results for form in site.index)
             if any({iname, reduced} <= form.names for form in subscripts):
                 # A slice like `a[i+1:]` counts from its newest term.
                 for start in (c for c in ends if c.names == {reduced}):

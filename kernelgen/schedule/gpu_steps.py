@@ -6,14 +6,16 @@ from functools import lru_cache, partial
 
 from kernelgen.analysis.accesses import Site
 from kernelgen.ir.nest import NestLoop, positions
-from kernelgen.lower.machine import Machine
+from kernelgen.lower.machine import WARP, Machine
 from kernelgen.schedule.draft import Draft, Part, Recipe
 from kernelgen.schedule.survey import Freedom, Region, Survey, inner_loops, power_of_two
 from kernelgen.transforms.data import add_prefetch
 
 _ONE_BLOCK = 2048
 """Up to this much repeated work, a barrier in one block beats a launch of several."""
-_REPEATING_THREADS, _MOST_REPEATED_TERMS = 512, 1 << 14
+FEWEST = 8
+"""A shorter loop is not worth sharing among threads."""
+_REPEATING_THREADS, _MOST_ROUNDS, _MOST_REPEATED_TERMS = 512, 16, 1 << 14
 _NEIGHBOURING, _SCATTERED = 1 / 8, 1.0
 """The cycles that one multiprocessor takes for an access."""
 
@@ -46,11 +48,18 @@ def _hindrances_at(survey: Survey, steps: NestLoop) -> dict[int, list[tuple[Site
 
 @lru_cache(maxsize=4)
 def _is_quick(survey: Survey, steps: NestLoop, depth: int, machine: Machine) -> bool:
-    nests = list(survey.regions(steps, repeated=True))
-    # Steps further in have a block of their own shape.
-    if any(nest.depth > depth for nest in nests):
+    if any(are_few_steps(survey, node) for node in survey.nest.loops(steps)):
         return False
-    return _cycles_in_one_block(survey, steps, depth) < len(nests) * machine.launch_cycles
+    launches = len(list(survey.regions(steps, repeated=True)))
+    return _cycles_in_one_block(survey, steps, depth) < launches * machine.launch_cycles
+
+
+def are_few_steps(survey: Survey, loop: NestLoop) -> bool:
+    """Whether it is a sequential loop that may be worth a block of its own shape."""
+    iname = loop.loop.iname
+    return (
+        survey.freedom[iname] == Freedom.SEQUENTIAL and FEWEST <= survey.fixed_length(iname) <= WARP
+    )
 
 
 def broadcast_recipes(region: Region, machine: Machine) -> Iterator[Recipe]:
@@ -60,9 +69,10 @@ def broadcast_recipes(region: Region, machine: Machine) -> Iterator[Recipe]:
     """
     if not region.repeated or not (pair := _broadcast_in(region.survey, steps_around(region))):
         return
-    if stays_in_one_block(pair[1], machine):
-        return
     threads = Part("thread", min(_REPEATING_THREADS, machine.block_threads), "l.0")
+    is_one_wave = pair[1].work <= threads.length * _MOST_ROUNDS * machine.multiprocessors
+    if not is_one_wave or stays_in_one_block(pair[1], machine):
+        return
     if region.root is pair[0].root:
         yield partial(_reduce_in_each_block, region, threads)
     elif region.root is pair[1].root:
@@ -86,7 +96,7 @@ def _broadcast_in(survey: Survey, steps: NestLoop) -> tuple[Region, Region] | No
 def _reduce_in_each_block(region: Region, threads: Part, draft: Draft) -> None:
     iname = region.root.loop.iname
     draft.comment(f"Each block reduces over {iname}, with all its loads under way at once.")
-    rounds = Part("round", power_of_two(region.work / threads.length, 2, 16), "unr")
+    rounds = Part("round", power_of_two(region.work / threads.length, 2, _MOST_ROUNDS), "unr")
     sweep = draft.cut(iname, "step", rounds, threads)["round"]
     for array in dict.fromkeys(site.access.array for site in region.sites):
         draft.call(add_prefetch, array, sweep, default_tag="unr")
@@ -95,7 +105,7 @@ def _reduce_in_each_block(region: Region, threads: Part, draft: Draft) -> None:
 def _stream_after_reduction(region: Region, threads: Part, machine: Machine, draft: Draft) -> None:
     *rows, fast = region.by_contiguity(region.band)
     draft.comment("There are no more blocks than multiprocessors.")
-    each = power_of_two(region.work / (threads.length * machine.multiprocessors), 1, 16)
+    each = power_of_two(region.work / (threads.length * machine.multiprocessors), 1, _MOST_ROUNDS)
     each = draft.choose("unroll", each, 2 * each)
     rounds = Part("round", each, "ilp")
     blocks = [draft.cut(row, "block", rounds)["block"] for row in rows]

@@ -43,22 +43,22 @@ def points_in(survey: Survey, steps: NestLoop) -> dict[str, Point]:
         writes = (site for site in sites if site.writes and site.position in positions(node))
         along = [
             (site, axis)
-            for site in sorted(writes, key=lambda site: site.position)
+            for site in writes
             for axis in range(-len(site.index), 0)
             if abs(site.index[axis].factor(iname)) == 1
         ]
         if along and survey.freedom[iname] == Freedom.PARALLEL:
-            # Of `a[i + j, j]`, the loop `j` has the axis that is its alone.
-            site, axis = min(reversed(along), key=partial(_inner_names, iname))
+            site, axis = min(along, key=partial(_rank, iname))
             turn = _turn(survey, steps, site, axis)
             points[iname] = Point(axis, site.index[axis], turn)
     return points
 
 
-def _inner_names(iname: str, subscript: tuple[Site, int]) -> int:
+def _rank(iname: str, subscript: tuple[Site, int]) -> tuple[int, int]:
+    """Of `a[i + j, j]`, the outer loop `j` has the second axis. A matrix counts before a vector."""
     site, axis = subscript
-    inames = site.statement.inames
-    return len(site.index[axis].names.intersection(inames[inames.index(iname) + 1 :]))
+    inner = site.statement.inames[site.statement.inames.index(iname) + 1 :]
+    return len(site.index[axis].names.intersection(inner)), -len(site.index)
 
 
 def _turn(survey: Survey, steps: NestLoop, write: Site, axis: int) -> Affine | None:

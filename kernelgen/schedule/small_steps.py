@@ -11,13 +11,12 @@ from kernelgen.ir.nest import Nest, NestLoop, positions
 from kernelgen.lower.machine import WARP, Machine
 from kernelgen.schedule.cost import is_plain_arithmetic
 from kernelgen.schedule.draft import Draft, Part, Recipe, any_of
-from kernelgen.schedule.gpu_steps import stays_in_one_block, steps_around
+from kernelgen.schedule.gpu_steps import FEWEST, are_few_steps, stays_in_one_block, steps_around
 from kernelgen.schedule.survey import Freedom, Region, Survey, inner_loops
 from kernelgen.transforms.data import add_prefetch, buffer_array
 from kernelgen.transforms.hoisting import push_terms
 from kernelgen.transforms.layout import pad_array
 
-_FEWEST_STEPS = 8
 _ACROSS = Part("thread", WARP, "l.0")
 _ROWS_ALONE, _ROWS_OF_POINTS = 16, 8
 """The rows of threads in a block that is the only one, and in one of many."""
@@ -48,9 +47,8 @@ def _nothing(draft: Draft) -> None:
 def _is_small(survey: Survey, steps: NestLoop) -> bool:
     iname, inner = steps.loop.iname, [node.loop.iname for node in survey.nest.loops(steps)]
     return (
-        survey.freedom[iname] == Freedom.SEQUENTIAL
-        and _FEWEST_STEPS <= survey.fixed_length(iname) <= WARP
-        and any(survey.fixed_length(i) >= _FEWEST_STEPS for i in inner)
+        are_few_steps(survey, steps)
+        and any(survey.fixed_length(i) >= FEWEST for i in inner)
         and all(survey.fixed_length(i) <= WARP for i in inner)
         and all(survey.freedom[i] == Freedom.PARALLEL or _grows(survey, i, iname) for i in inner)
         and all(part.is_index for site in survey.sites_in(steps) for part in site.access.index)
