@@ -85,7 +85,7 @@ def _tile(
     elif tiling.instruction:
         tiles = _on_tensor_cores(draft, product, tiling, loops, depth)
     else:
-        tiles = _in_registers(draft, product, loops, depth, lanes)
+        tiles = _in_registers(draft, product, loops, steps, depth, lanes)
     words = tiling.rows * tiling.columns * product.itemsize // (4 * tiling.threads)
     if overlaps and words <= _MOST_BUFFERED_WORDS:
         _load_results_together(draft, product)
@@ -197,7 +197,12 @@ def _thread_parts(tiling: Tiling, lanes: int) -> tuple[list[Part], list[Part]]:
 
 
 def _in_registers(
-    draft: Draft, product: Product, loops: Sequence[dict[str, str]], depth: str, lanes: int
+    draft: Draft,
+    product: Product,
+    loops: Sequence[dict[str, str]],
+    steps: Sequence[str],
+    depth: str,
+    lanes: int,
 ) -> list[str]:
     """Copy tiles to local memory as vectors, and from there each thread's share to registers."""
     draft.tag({depth: "unr"})
@@ -208,7 +213,10 @@ def _in_registers(
             _lay_out(draft, product, operand, tile, own["thread"], lanes)
             staged.append((tile, share))
     for array in product.updated:
-        sweep, within = ",".join([*shares[0], *shares[1]]), f"iname:{loops[0]['thread']}"
+        sweep, within = (
+            ",".join([*shares[0], *shares[1], *steps, depth]),
+            f"iname:{loops[0]['thread']}",
+        )
         draft.call(buffer_array, array, sweep, within=within, default_tag="unr")
     for tile, share in (each for each in staged if each[1]):
         for registers in draft.stage(tile, ",".join(share), "own", default_tag="unr"):
