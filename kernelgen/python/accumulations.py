@@ -110,7 +110,7 @@ def _extremum(emitter: Emitter, node: source.Assign, choice: Op) -> Accumulation
 
 def with_reductions(emitter: Emitter, loop: source.For, own: Collection[str]) -> list[source.Node]:
     """The loop as reductions, if it does nothing but accumulate. `own` are its own temporaries."""
-    collector = _Collector(emitter, own)
+    collector = Collector(emitter, own)
     if not collector.collect(loop.body, TRUE) or not collector.accumulations:
         return [loop]
     by_target: dict[Access, list[Accumulation]] = defaultdict(list)
@@ -120,10 +120,10 @@ def with_reductions(emitter: Emitter, loop: source.For, own: Collection[str]) ->
         return [loop]
     if emitter.open_loops and _share_dear_work(list(by_target.values())):
         return [loop]
-    return [_reduction(emitter, loop, group) for group in by_target.values()]
+    return [as_reduction(emitter, loop, group) for group in by_target.values()]
 
 
-class _Collector:
+class Collector:
     """Sees through the temporaries of a loop's body."""
 
     def __init__(self, emitter: Emitter, own: Collection[str]) -> None:
@@ -215,7 +215,9 @@ def _share_dear_work(groups: Sequence[Sequence[Accumulation]]) -> bool:
     return False
 
 
-def _reduction(emitter: Emitter, loop: source.For, group: Sequence[Accumulation]) -> source.Assign:
+def as_reduction(
+    emitter: Emitter, loop: source.For, group: Sequence[Accumulation]
+) -> source.Assign:
     node, update = group[0].node, group[0].update
     reducer, domain = REDUCER_OF_UPDATE[update], loop.domain
     combined = emitter.type_of(Op(update, (node.target, group[0].term)))
@@ -263,13 +265,13 @@ def _unordered(
         if (is_scatter or iname not in target.names) and (is_typed or each.update == "add"):
             return replace(each.node, value=Op(each.update, (target, each.term)), atomic=True)
     if isinstance(node, source.For):
-        accumulated, iname = accumulated | _only_accumulated(emitter, node), node.iname
+        accumulated, iname = accumulated | only_accumulated(emitter, node), node.iname
     return source.with_bodies(
         node, lambda body, _: tuple(_unordered(emitter, n, accumulated, iname) for n in body)
     )
 
 
-def _only_accumulated(emitter: Emitter, loop: source.For) -> frozenset[str]:
+def only_accumulated(emitter: Emitter, loop: source.For) -> frozenset[str]:
     updates: dict[str, set[str | None]] = defaultdict(set)
     for name, update in _uses(emitter, (loop,)):
         updates[name].add(update)

@@ -17,6 +17,7 @@ from kernelgen.ir.kernel import Kernel
 from kernelgen.python.calls import Call, is_contiguous, is_lazy
 from kernelgen.python.definitions import python_function
 from kernelgen.python.reading import Reading, Returned, read
+from kernelgen.python.reordering import reordered_for_a_gpu
 from kernelgen.python.results import as_returned, result_of
 from kernelgen.python.sizes import roughly
 from kernelgen.runtime import guards, tracing
@@ -79,9 +80,13 @@ class _Variant:
     def scheduled(self, device: Device, passed: Mapping[str, Any]) -> Kernel:
         plain = self.reading.kernel
         sizes = call_sizes(plain, passed)
-        schedule = partial(self.schedule, plain, device.id, sizes)
         if self.schedule is not autoschedule:
-            return schedule()
+            return self.schedule(plain, device.id, sizes)
+
+        def schedule() -> Kernel:
+            knl = reordered_for_a_gpu(plain, sizes) if device.machine.has_threads else plain
+            return autoschedule(knl, device.id, sizes)
+
         rough_sizes = [roughly(sizes[name]) for name in sorted(sizes)]
         return cached_object(
             ("schedule", plain, device.info().name, device.machine, rough_sizes), schedule

@@ -27,7 +27,7 @@ from kernelgen.schedule.survey import Region, inner_loops, power_of_two
 from kernelgen.transforms.blocks import cache_updates, group_blocks
 from kernelgen.transforms.data import add_prefetch, buffer_array
 from kernelgen.transforms.layout import pad_array
-from kernelgen.transforms.scans import parallel_scan
+from kernelgen.transforms.scans import parallel_scan, sequential_scan
 
 _MANY_COLUMNS = 4096
 """With a thread for each, their waits for memory cost less than a shared scan's strided reads."""
@@ -45,7 +45,10 @@ def gpu_recipes(region: Region, machine: Machine) -> Iterator[Recipe]:
     yield from small_step_recipes(region, machine)
     yield from broadcast_recipes(region, machine)
     if scan := shared_scan(region):
-        yield partial(layout.scan_in_tiles, scan)
+        # The other recipes would leave it quadratic.
+        yield partial(layout.scan_in_tiles, scan, True)
+        yield partial(layout.scan_in_tiles, scan, False)
+        yield lambda draft: draft.call(sequential_scan, scan)
     if not layout.in_one_block and (product := product_in(region)):
         yield from product_recipes(product, machine)
     yield from packing_recipes(region)
@@ -186,6 +189,8 @@ class _Points(Layout):
             Part("block", self.full // threads // 2, "g.0"),
             Part("thread", threads, "l.0"),
         )
+        while band[1:] and 4 * self.region.survey.extents[band[-1]] <= threads:
+            band[-2:] = [draft.join(band[-2:])]
         if band[1:] and self.region.survey.extents[band[0]] >= block.length:
             draft.cut(band[0], "step", block)
             draft.cut(band[-1], "step", thread)
@@ -247,7 +252,7 @@ class _Points(Layout):
         loops = draft.cut(self.region.band[0], "block", Part("thread", 2 * WARP, "l.0"))
         self._blocks(draft, [loops["block"]])
 
-    def scan_in_tiles(self, iname: str, draft: Draft) -> None:
+    def scan_in_tiles(self, iname: str, may_span: bool, draft: Draft) -> None:
         """A block for each row if there are many, and else a block for each tile of a row."""
         survey, others = self.region.survey, [i for i in self.region.band if i != iname]
         draft.comment(f"The reduction that grows with {iname} is a scan.")
@@ -255,7 +260,7 @@ class _Points(Layout):
         threads = draft.choose("threads", power_of_two(length / 8, WARP, 256), 128, 256)
         most = 15 if self.region.cell_size <= 4 else 7
         each = draft.choose("unroll", min(-(-length // threads) | 1, most), 7, 15)
-        over_grid = survey.points(others) < 512 and length > 4 * threads * each
+        over_grid = may_span and survey.points(others) < 512 and length > 4 * threads * each
         tag = "g.0" if over_grid else None
         draft.call(parallel_scan, iname, threads=threads, per_thread=each, outer_tag=tag)
         self._blocks(draft, others, first_axis=int(over_grid))

@@ -27,6 +27,8 @@ _HELD_BYTES = 64
 
 def row_recipes(region: Region, machine: Machine) -> Iterator[Recipe]:
     layout = _Rows(region, machine)
+    if layout.has_long_terms():
+        yield layout.thread_for_each_term
     if layout.wants_rows():
         if not layout.in_one_block and (held := rows_to_hold(region)):
             yield partial(layout.threads_holding_rows, held)
@@ -34,6 +36,22 @@ def row_recipes(region: Region, machine: Machine) -> Iterator[Recipe]:
 
 
 class _Rows(Layout):
+    def has_long_terms(self) -> bool:
+        """Whether it is one reduction over many iterations, each with long loops of its own."""
+        region, survey, iname = self.region, self.region.survey, self.region.root.loop.iname
+        if region.band or self.in_one_block or survey.keeps_order(iname):
+            return False
+        is_long = survey.extents[iname] >= 4 * THREADS and region.work >= 8 * survey.extents[iname]
+        return is_long and region.row_loops() == [iname] and not self._loop_around([iname])
+
+    def thread_for_each_term(self, draft: Draft) -> None:
+        iname = self.region.root.loop.iname
+        draft.comment(f"Each term of the reduction over {iname} is work enough for a thread.")
+        length = self.region.survey.extents[iname]
+        threads = self._block_threads(draft, length)
+        pieces = Part("piece", power_of_two(length / threads, 2, 1024), "g.0")
+        draft.cut(iname, "step", pieces, Part("thread", threads, "l.0"))
+
     def wants_rows(self) -> bool:
         """Whether threads should share the loops below the band."""
         region, survey = self.region, self.region.survey

@@ -51,7 +51,7 @@ def generate_source(
     `compile` sees to both by itself.
     With `debug`, `#line` directives name the kernel's own lines.
     """
-    machine = _machine_for(target)
+    machine = machine_for(target)
     variant = Variant(check_bounds=check_bounds, wide_indices=wide_indices)
     program = lower(knl, machine, variant)
     if long_sums and program.long_sums:
@@ -66,7 +66,7 @@ def show_passes(knl: Kernel, target: str = "cuda") -> dict[str, Source]:
 
     Each is also tested against the rules that a program must keep.
     """
-    machine, texts = _machine_for(target), {}
+    machine, texts = machine_for(target), {}
     for name, program in run_passes(knl, machine, Variant()):
         validate(program, machine, is_finished=False)
         texts[name] = Source(format_program(program))
@@ -74,7 +74,7 @@ def show_passes(knl: Kernel, target: str = "cuda") -> dict[str, Source]:
     return texts
 
 
-def _machine_for(target: object) -> Machine:
+def machine_for(target: object) -> Machine:
     if not isinstance(target, str) or target not in WRITERS:
         raise ArgumentError(f"there is no target {target!r}.{did_you_mean(target, WRITERS)}")
     return MACHINES[target]

@@ -1,38 +1,87 @@
-"""Ordinary spellings of loops keep their parallelism."""
+"""Ordinary spellings of loops keep their parallelism on a GPU, and their meaning."""
 
 import numpy as np
 import pytest
-from python.oracle import as_python
 
 import kernelgen as kg
+from kernelgen.python.reordering import reordered_for_a_gpu
 
-RNG = np.random.default_rng(0)
+X = np.random.default_rng(0).integers(-9, 9, (7, 6)).astype(float)
 
 
-def until_small(u):
+def until_small(x):
     for _ in range(3):
         error = 0.0
-        for i in range(u.shape[0]):
-            for j in range(u.shape[1]):
-                u[i, j] /= 2
-                error = max(error, abs(u[i, j]))
-    return error
+        for i in range(x.shape[0]):
+            for j in range(x.shape[1]):
+                x[i, j] /= 2
+                error = max(error, abs(x[i, j]))
+    x[0, 0] = error
 
 
-def best_alignment(h):
+def best_alignment(x):
     best = 0.0
-    for i in range(1, h.shape[0]):
-        for j in range(1, h.shape[1]):
-            h[i, j] += max(h[i - 1, j], h[i, j - 1])
-            best = max(best, h[i, j])
-    return best
+    for i in range(1, x.shape[0]):
+        for j in range(1, x.shape[1]):
+            x[i, j] += max(x[i - 1, j], x[i, j - 1])
+            best = max(best, x[i, j])
+    x[0, 0] = best
 
 
-@pytest.mark.parametrize("function", [until_small, best_alignment])
-def test_every_nest_is_spread_over_a_gpu(function):
-    x = RNG.integers(-9, 9, (13, 10)).astype(float)
-    plain = as_python(function, x).plain(x)
-    fast = kg.autoschedule(plain, "cuda", dict.fromkeys(plain.sizes, 4096))
+def fluxes(x):
+    change = np.zeros(len(x))
+    for i in range(len(x) - 1):
+        change[i] -= x[i, 0]
+        change[i + 1] += x[i, 0]
+    x[:, 1] = change
+
+
+def running_totals(x):
+    cells, gains = np.ones(len(x)), np.zeros(len(x))
+    total = 1.0
+    for i in range(1, len(x)):
+        cells[i] = cells[i - 1] + x[i, 0]
+        step = x[i, 0] - x[i - 1, 0]
+        if step > 0:
+            total += step
+        gains[i] = total
+    x[:, 1] = cells * gains + total
+
+
+def total_of_a_peak(x):
+    totals, peak, total = np.zeros(len(x)), 0.0, 0.0
+    for i in range(len(x)):
+        if x[i, 0] > peak:
+            peak = x[i, 0]
+        total += peak
+        totals[i] = total
+    x[:, 1] = totals
+
+
+def reordered(function):
+    plain = kg.jit(function).plain(X)
+    sizes = dict.fromkeys(plain.sizes, 4096)
+    knl, expected, got = reordered_for_a_gpu(plain, sizes), X.copy(), X.copy()
+    function(expected)
+    kg.interpret(knl, x=got)
+    assert np.array_equal(got, expected)
+    return plain, knl, sizes
+
+
+@pytest.mark.parametrize("function", [until_small, best_alignment, fluxes, running_totals])
+def test_every_nest_is_spread(function):
+    _, knl, sizes = reordered(function)
+    fast = kg.autoschedule(knl, "cuda", sizes)
     spread = {iname for iname, tag in fast.tags.items() if tag.startswith(("g.", "l."))}
-    deepest = [s for s in fast.statements if len(s.inames) > 1 and "x" not in s.reads]
-    assert all(spread.intersection(s.inames) for s in deepest)
+    assert all(spread.intersection(s.inames) for s in fast.statements if "x" in s.reads)
+
+
+def test_a_total_of_another_running_value_keeps_its_order():
+    plain, knl, _ = reordered(total_of_a_peak)
+    assert knl == plain
+
+
+def test_a_scan_that_cannot_span_the_grid_is_still_linear():
+    knl = kg.make_kernel("{[r,i,j]: 0<=r<4 and r<=j<=i<n}", "s[r,i] = sum(j, x[r,j])")
+    fast = kg.autoschedule(knl, "cuda", {"n": 1 << 20})
+    assert "l.0" in fast.tags.values() and "j" not in fast.inames
