@@ -100,6 +100,8 @@ class Torch(Library, ArrayKind):
     def __init__(self) -> None:
         self.torch: Any = sys.modules["torch"]
         self._unpack_dual = self.torch.autograd.forward_ad.unpack_dual
+        self._is_tracing = self.torch.jit.is_tracing
+        self._has_mode = self.torch.overrides.has_torch_function_unary
         self._plain_types = self.torch.Tensor, self.torch.nn.Parameter
         self.mark_as_written = self.torch.autograd.graph.increment_version
         methods = {"forward": lambda ctx, make, *tracked: make()}
@@ -112,6 +114,8 @@ class Torch(Library, ArrayKind):
         if array.is_conj() or array.is_neg():
             raise ArgumentError("this tensor is a lazy view. Call resolve_conj() or resolve_neg().")
         dtype = dtype_name(str(array.dtype).removeprefix("torch."), "a tensor")
+        if self._is_recorded(array):
+            raise ArgumentError("torch's trace would leave this call out. Use kg.to_torch.")
         try:
             address = array.data_ptr()
         except RuntimeError:
@@ -125,7 +129,7 @@ class Torch(Library, ArrayKind):
         return host_view(*place)
 
     def facts(self, array: Any) -> Hashable:
-        if array.requires_grad and self.torch.is_grad_enabled():
+        if (array.requires_grad and self.torch.is_grad_enabled()) or self._is_recorded(array):
             return None
         dtype = array.dtype
         try:
@@ -146,6 +150,7 @@ class Torch(Library, ArrayKind):
             if array.is_complex():
                 yield f"{name}.is_conj()"
         yield f"{constant(self._has_tangent)}({', '.join(arrays)})"
+        yield f"{constant(self._is_recorded)}({next(iter(arrays))})"
 
     def stream(self, array: Any) -> int:
         return int(self.torch.cuda.current_stream(array.get_device()).cuda_stream)
@@ -180,7 +185,15 @@ class Torch(Library, ArrayKind):
             return False
 
     def is_stand_in(self, array: Any) -> bool:
-        return type(self.torch.func.debug_unwrap(array)) not in self._plain_types or array.is_meta
+        is_plain = type(self.torch.func.debug_unwrap(array)) in self._plain_types
+        return not is_plain or array.is_meta or self._is_recorded(array)
+
+    def _is_recorded(self, array: Any) -> bool:
+        """Whether `torch.jit.trace` or `make_fx`, which take real tensors, is under way."""
+        if not self._has_mode(array):
+            return bool(self._is_tracing())
+        proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
+        return bool(self._is_tracing() or (proxies and proxies.get_proxy_mode()))
 
     def without_derivative(self, result: Any, tracked: list[Any]) -> Any:
         return self._no_derivative.apply(result.detach, *tracked)

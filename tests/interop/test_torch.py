@@ -181,6 +181,19 @@ def test_tracers_and_modes_see_the_operator(torch, random):
 
 
 @pytest.mark.filterwarnings("ignore:.*(performance drop|torch.jit)")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_tracers_of_real_tensors_see_a_repeated_call(torch):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    square, x = kg.jit("def square(x): return x*x"), torch.arange(4.0)
+    direct = kg.compile(kg.make_kernel("{[i]: 0<=i<n}", "y[i] = x[i]"), "cpu")
+    for trace in (lambda f: torch.jit.trace(f, x, check_trace=False), lambda f: make_fx(f)(x)):
+        square(x), direct(x=x)
+        assert torch.equal(trace(lambda t: square(t))(2 * x), 4 * x * x)
+        with pytest.raises(kg.ArgumentError, match="to_torch"):
+            trace(lambda t: direct(x=t))
+
+
 def test_tensors_that_are_not_plain(torch, random):
     softmax, x = kg.to_torch(SOFTMAX), random(2, 3, 6).detach()
     torch.testing.assert_close(torch.vmap(softmax)(x), x.softmax(2))
