@@ -7,7 +7,7 @@ import tempfile
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from time import perf_counter
+from time import process_time
 from typing import NamedTuple
 
 import torch
@@ -130,10 +130,10 @@ def measure(name, case):
     q, k, v, o = (
         torch.randn(shape, device=DEVICE, dtype=getattr(torch, DTYPE)) for shape in shapes
     )
-    args, start = {"q": q, "k": k, "v": v, "o": o}, perf_counter()
+    args, start = {"q": q, "k": k, "v": v, "o": o}, process_time()
     machine = replace(MACHINES["cuda"], capability=80) if case.way == "mma" else DEVICE
     kg.generate_source(knl := kg.autoschedule(kernel(case), machine), "cuda" if q.is_cuda else "c")
-    seconds, rivals = perf_counter() - start, peers(case, q, k, v)
+    seconds, rivals = process_time() - start, peers(case, q, k, v)
     ours = partial(kg.compile(knl, DEVICE), **args)
     if case.way == "export":
         ours, rivals = exported(knl, args), {"the call from Python": ours}

@@ -223,6 +223,7 @@ class _Passes:
         }
         """By the loop that a pass sums over."""
         self.steps: dict[str, list[source.Node]] = {iname: [] for iname in self.outer}
+        self.copies: list[source.Node] = []
         self.leaves: dict[str | None, list[_Leaf]] = {None: [], TERM: [], mixture.row: []}
         self.read_before = {
             name for e in source.expressions_in(mixture.before) for name in e.arrays
@@ -233,22 +234,48 @@ class _Passes:
         return sorted(find_sources(expr).intersection(self.active))
 
     def add_product(
-        self, iname: str, weight: Expr, factor: Expr, operand: Expr, own: Loops
+        self,
+        iname: str,
+        weight: Expr,
+        factor: Expr,
+        operand: Expr,
+        own: Loops,
+        is_masked: bool = False,
     ) -> None:
         """`operand` gets `sum(iname, weight*factor)`, which tensor cores may round `weight` for."""
-        rule, mixture = self.rule, self.mixture
+        rule = self.rule
         if not self._active(operand):
             return
-        extent = mixture.terms if iname == TERM else mixture.rows[iname]
-        cell = rule.array("weight", {iname: extent})
-        self.steps[iname].append(rule.assign(cell, weight))
-        dtype = rule.types(operand)
+        cell, dtype = self._stored(iname, weight), rule.types(operand)
         is_narrow = dtype in HALVES and any(
             rule.types.dtypes[name] == dtype for name in factor.arrays
         )
+        if is_masked:
+            factor = self._finite(factor, own)
         rounded = Op("cast", (cell,), dtype) if is_narrow else cell
         value = rule.total(iname, Op("multiply", (rounded, factor)))
         self.leaves[iname].append(_Leaf(operand, {**self.outer[iname], **own}, value))
+
+    def _stored(self, iname: str, weight: Expr) -> Access:
+        """Sums that read their weights from a pass's own loop are fused with it."""
+        extent = self.mixture.terms if iname == TERM else self.mixture.rows[iname]
+        cell = self.rule.array("weight", {iname: extent})
+        self.steps[iname].append(self.rule.assign(cell, weight))
+        return cell
+
+    def _finite(self, factor: Expr, own: Loops) -> Access:
+        """A copy with zeros for NaNs and infinities, which a pass can fetch as it is."""
+        rule, mixture = self.rule, self.mixture
+        every = {**mixture.rows, TERM: mixture.terms, **own}
+        loops = {iname: extent for iname, extent in every.items() if iname in factor.names}
+        cell = rule.array("finite", loops, strong(str(rule.types(factor))))
+        copy = rule.assign(cell, only_if([Op("isfinite", (factor,))], factor))
+        self.copies += self._where_needed(loops, copy)
+        return cell
+
+    def _where_needed(self, loops: Loops, node: source.Node) -> source.Block:
+        domains = loop_domains(list(loops), self._where_used(loops))
+        return self.rule.with_own_names(in_loops(list(loops), domains, (node,)))
 
     def add_shares(self, expr: Expr, change: Expr) -> None:
         """Spread the gradient of a term's score or factor over what that is computed from."""
@@ -268,19 +295,18 @@ class _Passes:
                 # A mask may hide values that are not finite. Any other makes its weights NaN.
                 is_masked = any(test.arrays and is_mask(test, self.active) for test in conditions)
                 for iname, factor, operand in ((TERM, right, left), (mixture.row, left, right)):
-                    if is_masked:
-                        factor = only_if([Op("isfinite", (factor,))], factor)
-                    self.add_product(iname, share, factor, operand, {depth: product.extent})
+                    own = {depth: product.extent}
+                    self.add_product(iname, share, factor, operand, own, is_masked)
             elif over := next((i for i in self.outer if i not in read.names), None):
-                self.leaves[over].append(
-                    _Leaf(read, self.outer[over], self.rule.total(over, share))
-                )
+                value = self.rule.total(over, self._stored(over, share))
+                self.leaves[over].append(_Leaf(read, self.outer[over], value))
             else:
                 self.leaves[None].append(_Leaf(read, {**mixture.rows, TERM: mixture.terms}, share))
 
     def block(self, ordinary: ReverseMode) -> Iterator[source.Node]:
         rule, leaves = self.rule, [leaf for own in self.leaves.values() for leaf in own]
         pending, written = [*self.leaves[None]], set()
+        yield from self.copies
         for iname, outer in self.outer.items():
             body: list[source.Node] = []
             if steps := tuple(self.steps[iname]):
@@ -317,9 +343,8 @@ class _Passes:
         block, outputs, values = [*mixture.before], [], {}
         for operand, loops, value in leaves:
             output = ArrayArgument(rule.names.name("operand"), rule.dtype, tuple(loops.values()))
-            domains = loop_domains(list(loops), self._where_used(loops))
             copy = rule.assign(Access(output.name, tuple(map(Var, loops))), operand)
-            block += rule.with_own_names(in_loops(list(loops), domains, (copy,)))
+            block += self._where_needed(loops, copy)
             outputs.append(output)
             values[output.name] = rule.names.name(f"d_{output.name}"), list(loops), value
         inputs = (
@@ -351,7 +376,7 @@ class _Passes:
 
     def _where_used(self, loops: Loops) -> Constraints:
         """The iterations of an operand's loops that some term has a use for."""
-        hidden, ends = {TERM, self.mixture.row} - loops.keys(), _box(loops)
+        hidden, ends = {TERM, *self.mixture.rows} - loops.keys(), _box(loops)
         points = _box(self.mixture.rows) + self.mixture.domain
         used = project(points, lambda atom: hidden.isdisjoint(atom.names))
         return ends + tuple(c for c in used if not implies(self.rule.knl.facts + ends, c))

@@ -115,7 +115,8 @@ def test_gates_and_subscripts_that_need_their_tests(score, column):
 
 def test_a_masked_key_may_be_nan():
     text = FORMULA.format(before="", score=f"{DOT} if keep[j] else -inf", column="v[h,j,e]")
-    knl = kg.make_kernel("{[h,i,j,d,e]: 0<=h<1 and 0<=i,j<T and 0<=d,e<2}", text)
+    text = text.replace("k[h,j,d]", "k[0,j,d]")
+    knl = kg.make_kernel("{[h,i,j,d,e]: 0<=h<H and 0<=i,j<T and 0<=d,e<2}", text)
     args = dict(zip("qkv", np.random.default_rng(0).normal(size=(3, 1, 3, 2)), strict=True))
     args["k"][0, 1], args["keep"] = np.nan, np.array([True, False, True])
     knl = kg.add_dtypes(knl, {name: array.dtype for name, array in args.items()})

@@ -101,16 +101,16 @@ class PassWriter:
             self._with_held(node)
         self._hold_shared_weights()
         totals = sorted(self.fusion.totals, key=lambda total: bool(total.columns))
+        weights = [self._weight_of(t, decays[t.rate][1] if t.rate else None) for t in totals]
         updates: list[source.Node] = []
-        for total in totals:
+        for total, weight in zip(totals, weights, strict=True):
             # Like numpy's, a long sum should lose no digits. One number a row can afford float64.
             zero = Const(0.0, None if self.roundings or total.columns else "float64")
             loops = tiles.own_loops(total.extents)
             cell = self._sums[total.result] = tiles.define(
                 "running_sum", loops, zero, at_start=True
             )
-            rescale, weight = decays.get(total.rate, (None, None))
-            old_part = Op("multiply", (rescale, cell)) if rescale else cell
+            old_part = Op("multiply", (decays[total.rate][0], cell)) if total.rate else cell
             added = Op("add", (old_part, self._tile_sum(total, weight)))
             update = tiles.nest(loops, cell, added, typed_like=total.written)
             (updates if total.columns else tiles.step).append(update)
@@ -219,7 +219,7 @@ class PassWriter:
         """A row's own number is read once. A term's goes through a rule, which can be staged."""
         tiles, along = self.tiles, read.names.intersection(self.tiles.inner)
         if isinstance(read, Access) and len(along) == 1 and all(s.is_index for s in read.index):
-            if kind(self.types(read) or "int") == "f":
+            if kind(self.types(read) or "bool") in "fiu":
                 rule = self._held[read] = tiles.padded(read, self.fusion.domain + self.unmasked)
                 if TERM not in along:
                     self._held[read] = tiles.define("row_value", tiles.rows, rule, at_start=True)
@@ -256,12 +256,15 @@ class PassWriter:
         domain = self.fusion.domain + self.unmasked
         return self.tiles.product(product.node, (product.left, product.right), domain)
 
-    def _tile_sum(self, total: Total, weight: Access | None) -> Expr:
-        tiles, domain = self.tiles, total.domain + self.unmasked
+    def _weight_of(self, total: Total, decay: Access | None) -> Access:
         is_shorter = not all(implies(self.fusion.domain + self.unmasked, c) for c in total.domain)
-        if not weight or total.weights or is_shorter:
-            value = product_of([*([(weight, 1)] if weight else []), *total.weights]) or Const(1)
-            weight = self._masked_weight(value, domain)
+        if decay and not (total.weights or is_shorter):
+            return decay
+        value = product_of([*([(decay, 1)] if decay else []), *total.weights]) or Const(1)
+        return self._masked_weight(value, total.domain + self.unmasked)
+
+    def _tile_sum(self, total: Total, weight: Access) -> Expr:
+        tiles, domain = self.tiles, total.domain + self.unmasked
         if not (column := product_of(total.columns)):
             return tiles.reduction("sum", tiles.terms, weight)
         if dtype := self.roundings.get(total.result):
