@@ -50,7 +50,7 @@ static cudaError_t kg_encode(
   const cuuint32_t steps[] = {1, 1, 1, 1, 1};
   const CUresult result = ((decltype(&cuTensorMapEncodeTiled))found)(
       (CUtensorMap *)map, type, rank, (void *)array, extents, strides, box, steps,
-      CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+      CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
       CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result ? cudaErrorInvalidValue : cudaSuccess;
 }"""

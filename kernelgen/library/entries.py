@@ -38,7 +38,7 @@ def _typical(size: int) -> int:
         return size
     # In large products it matters just how many tiles there are.
     step = 1 << size.bit_length() - (5 if size > 1024 else 3)
-    return -(-size // step) * step - gcd(size, 8) % 8
+    return -(-size // step) * step - gcd(size, lines := min(step, 64)) % lines
 
 
 @lru_cache(maxsize=256)

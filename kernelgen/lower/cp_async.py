@@ -7,10 +7,19 @@ wait and a barrier come before the only iteration that reads it, and before the 
 from dataclasses import replace
 
 from kernelgen.ir.dtypes import itemsize
-from kernelgen.ir.expr import Access
+from kernelgen.ir.expr import Access, is_op
 from kernelgen.lower.environment import Environment
 from kernelgen.lower.intrinsics import AsyncCopy, CommitGroup, Queue, WaitGroup
-from kernelgen.lower.program import Barrier, Body, Launch, Node, Store, VectorCopy, rewrite_nodes
+from kernelgen.lower.program import (
+    Barrier,
+    Body,
+    If,
+    Launch,
+    Node,
+    Store,
+    VectorCopy,
+    rewrite_nodes,
+)
 from kernelgen.lower.rings import Ring, rewrite_ring_loops
 from kernelgen.lower.tree import Repeat
 
@@ -38,13 +47,18 @@ def await_cp_async(env: Environment, launch: Launch) -> Launch:
 
 
 def emit_cp_async(env: Environment, launch: Launch) -> Launch:
-    """Copies that are too narrow, or are mixed with zeros, stay ordinary loads and stores."""
+    """Copies that are too narrow stay ordinary loads and stores."""
     if not (sources := {ring.tile.name: ring.source for ring in env.rings_via("async")}):
         return launch
 
     def start_copy(node: Node) -> Body | None:
         if not isinstance(node, Store | VectorCopy) or node.target.array not in sources:
             return None
+        if isinstance(node, Store) and is_op(node.value, "where"):
+            # At an edge, a load that was waited for would hold up the whole block.
+            test, inside, beyond = node.value.args
+            copy = start_copy(replace(node, value=inside))
+            return copy and (If(test, copy, (replace(node, value=beyond),)),)
         source, count = (node.value, 1) if isinstance(node, Store) else (node.source, node.count)
         if not isinstance(source, Access) or source.array != sources[node.target.array]:
             return None

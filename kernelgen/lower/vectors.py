@@ -1,5 +1,6 @@
 """`vec` loops: wide loads and stores on a GPU, and the compiler's vector types on a CPU."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from math import gcd
@@ -8,6 +9,7 @@ from kernelgen.analysis.accesses import uses_in
 from kernelgen.ir.affine import (
     Affine,
     Constraints,
+    constant,
     factors,
     monomial,
     substitution,
@@ -67,14 +69,21 @@ def _alignment(env: Environment, values: Values, access: Access, lanes: str) -> 
 
 def multiple_needs(env: Environment, first: Affine, chunk: int) -> Constraints | None:
     """What the sizes must meet to make `first` a multiple of `chunk`, if anything will do."""
-    needs = []
+    # Each loop has a stride, which may be a sum of products of sizes.
+    strides: dict[tuple[Expr, ...], Affine] = defaultdict(Affine, {(): constant(first.const)})
     for atom, factor in first.terms.items():
-        if factor % chunk:
-            sizes = [f for f in factors(atom) if f.is_index and f.names <= env.knl.sizes]
-            if not sizes:
-                return None
-            needs.append(-(Affine({monomial(sizes): gcd(factor, chunk)}) % chunk))
-    return None if first.const % chunk else tuple(dict.fromkeys(needs))
+        sizes = [f for f in factors(atom) if f.is_index and f.names <= env.knl.sizes]
+        loops = tuple(f for f in factors(atom) if f not in sizes)
+        strides[loops] += Affine({monomial(sizes): factor}) if sizes else factor
+    needs = []
+    for stride in strides.values():
+        if not (rest := stride % chunk).terms and rest.const:
+            return None
+        common = gcd(stride.const, *stride.terms.values())
+        if rest.terms:
+            common *= 1 if max(stride.terms.values()) > 0 else -1
+            needs.append(-(stride // common * gcd(common, chunk) % chunk))
+    return tuple(dict.fromkeys(needs))
 
 
 def is_alignment(constraint: Affine) -> bool:

@@ -16,6 +16,8 @@ from kernelgen.schedule.draft import Draft, Part, Recipe
 from kernelgen.schedule.products import Product
 from kernelgen.schedule.survey import Region
 
+_BYTES = 4
+_THREADS = _ACROSS = 128
 _ROUNDS, _MOST_ROUNDS, _WIDEST_STEP = 8, 64, 4
 
 
@@ -79,7 +81,9 @@ def _pack(region: Region, band: list[str], fast: str, draft: Draft) -> None:
     # Over a whole window, the digits of the slower loop are constants.
     window = prod(each.const for each in map(affine, _divisors(region, band[-1])) if not each.terms)
     rounds = window * ceil(_ROUNDS / window) if window <= _MOST_ROUNDS else _ROUNDS
-    lanes = Part("lane", max(4 // region.itemsize, 1), "vec")
-    along = draft.cut(fast, "block", Part("thread", WARP, "l.0"), lanes)
-    down = draft.cut(band[-1], "block", Part("thread", 4, "l.1"), Part("round", rounds, "ilp"))
+    lanes = Part("lane", max(_BYTES // region.itemsize, 1), "vec")
+    across = _ACROSS if _divisors(region, fast) else WARP
+    along = draft.cut(fast, "block", Part("thread", across, "l.0"), lanes)
+    rows = Part("thread", _THREADS // across, "l.1"), Part("round", rounds, "ilp")
+    down = draft.cut(band[-1], "block", *rows)
     draft.blocks([*band[:-1], down["block"], along["block"]], 0, flat=True)

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import product as combinations
-from math import ceil
+from math import ceil, gcd
 from typing import NamedTuple
 
 from kernelgen.analysis.accesses import Site
 from kernelgen.analysis.types import infer_dtypes
-from kernelgen.ir.dtypes import is_narrow, itemsize
+from kernelgen.ir.dtypes import HALVES, is_narrow, itemsize
+from kernelgen.ir.evaluate import evaluate
 from kernelgen.ir.expr import Access, Expr, Rule, is_op, walk
 from kernelgen.ir.kernel import Namer
 from kernelgen.ir.reducers import is_ordered
@@ -30,9 +31,11 @@ from kernelgen.schedule.ragged import only_fails
 from kernelgen.schedule.survey import Region
 from kernelgen.schedule.tilings import (
     LATENCY,
+    LINE_BYTES,
     Problem,
     Tiling,
     memory_cycles,
+    overlapped,
     register_tilings,
     tensor_tilings,
     tiled_cycles,
@@ -46,6 +49,8 @@ from kernelgen.transforms.rules import expand_subst, extract_subst, rule_names
 
 _PIECES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)
 _SECTOR_BYTES = 32
+_HOST_CYCLES = 13_000
+"""Of the device, while Python starts one launch and finds its memory."""
 _GAIN_TO_JOIN = 0.95
 _MOST_NESTED_SUMS = 96
 _MOST_SCRATCH_BYTES = 1 << 30
@@ -61,6 +66,11 @@ class Plan(NamedTuple):
     pieces: int = 1
     windows: Windows | None = None
 
+    @property
+    def call_cycles(self) -> float:
+        """The host prepares a launch while the device runs another, and may be the slower."""
+        return overlapped(self.cycles, _HOST_CYCLES * (1 + any(self.packs) + (self.pieces > 1)))
+
 
 def plans_for(product: Product, machine: Machine, reshapes: bool) -> list[Plan]:
     """The cheapest first. Without `reshapes` they only tile the product as it is."""
@@ -70,18 +80,22 @@ def plans_for(product: Product, machine: Machine, reshapes: bool) -> list[Plan]:
     may_pack = (reshapes and _may_pack(product, operand) for operand in product.operands)
     for packs in combinations(*({False, may} for may in may_pack)):
         plans += _tiled_plans(product, machine, packs, reshapes)
-    return sorted(plans, key=lambda plan: plan.cycles)
+    return sorted(plans, key=lambda plan: plan.call_cycles)
 
 
 def _tiled_plans(
     product: Product, machine: Machine, packs: tuple[bool, ...], splits: bool
 ) -> Iterator[Plan]:
     problem = _problem(product, packs)
-    packed = (each for each, is_packed in zip(product.operands, packs, strict=True) if is_packed)
+    packed = [each for each, is_packed in zip(product.operands, packs, strict=True) if is_packed]
     copied = problem.operand_size * sum(product.survey.points(_loops_of(each)) for each in packed)
     if copied > _MOST_SCRATCH_BYTES:
         return
-    ahead = sum(packs) * (machine.launch_cycles + LATENCY) + memory_cycles(2.2 * copied, machine)
+    # A copy of windows is larger than what it is made from.
+    sources = (product.survey.knl.named[each.array].element_count for each in packed)
+    read = problem.operand_size * sum(evaluate(count, product.survey.sizes) for count in sources)
+    ahead = memory_cycles(1.1 * (copied + min(read, copied)), machine)
+    ahead += any(packs) * (machine.launch_cycles + LATENCY)
     splits = splits and product.is_reduction and not is_ordered(product.update.update)
     for tiling in _tilings(product, machine, problem):
         if tiling.decodes and packs[tiling.decodes[0]]:
@@ -141,7 +155,7 @@ def _may_pack(product: Product, operand: Operand) -> bool:
     is_fresh = product.is_steady(operand) and not product.region.repeated
     typed = infer_dtypes(product.survey.knl)
     has_dtypes = all(site.access.array in typed for site in operand.sites)
-    return is_whole and is_fresh and has_dtypes and not product.is_aligned(operand)
+    return is_whole and is_fresh and has_dtypes and product.row_bytes(operand) % LINE_BYTES > 0
 
 
 def _problem(product: Product, packs: Sequence[bool]) -> Problem:
@@ -164,13 +178,15 @@ def _problem(product: Product, packs: Sequence[bool]) -> Problem:
         operand_size=max(itemsize(product.dtype_of(operand)) for operand in product.operands),
         sum_size=product.itemsize,
         result_size=max((_stored_size(product, site.access.array) for site in stores), default=4),
-        unaligned=sum(operand is not None for operand in as_they_are),
-        awaited=sum(
-            not each.is_copy or itemsize(product.dtype_of(each)) < 4 for each in as_they_are if each
-        ),
+        awaited=sum(not each.is_copy for each in as_they_are if each),
         has_ragged_results=product.ragged_result is not None,
         spreads=(*spreads, max((_spread(product, site, sides) for site in stores), default=1)),
         gathered=tuple(each is not None and _is_gathered(product, each) for each in as_they_are),
+        along_sides=tuple(map(product.tile_follows_side, product.operands)),
+        row_bytes=tuple(
+            LINE_BYTES if is_packed else gcd(product.row_bytes(operand), LINE_BYTES)
+            for operand, is_packed in zip(product.operands, packs, strict=True)
+        ),
     )
 
 
@@ -188,13 +204,18 @@ def _stored_size(product: Product, array: str) -> int:
 
 def _tilings(product: Product, machine: Machine, problem: Problem) -> Iterator[Tiling]:
     """Those that suit the product, and fit the device."""
-    size, is_aligned = problem.operand_size, not problem.unaligned
+    size, is_aligned = problem.operand_size, problem.is_aligned
     tilings = list(register_tilings(product.itemsize, machine))
+    if not (size == 4 and all(_is_copied(product, each) for each in product.operands)):
+        tilings = [tiling for tiling in tilings if tiling.via == "registers"]
     if problem.has_ragged_results:
         # A block that has a multiprocessor to itself cannot hide the guards at the edges.
         tilings = [tiling for tiling in tilings if tiling.rows * tiling.columns <= 128 * 128]
     if not product.diagonals and (dtype := tensor_dtype(product)):
+        is_ragged = dtype in HALVES and not is_aligned and not problem.awaited
         for tiling in tensor_tilings(dtype, machine):
+            if is_ragged != (tiling.via == "registers"):
+                continue
             if tiling.via != "tma" or (is_aligned and _suits_tma(product)):
                 tilings.append(tiling)
             elif is_aligned:
@@ -215,8 +236,16 @@ def _tilings(product: Product, machine: Machine, problem: Problem) -> Iterator[T
         fits = tiling.local_bytes(size, problem.result_size) <= machine.local_bytes
         if product.is_nested:
             fits &= tiling.rows * tiling.columns <= _MOST_NESTED_SUMS * tiling.threads
+            fits &= not tiling.is_transposed
         if fits and not (is_split and tiling.depth != fixed):
             yield tiling
+
+
+def _is_copied(product: Product, operand: Operand) -> bool:
+    """Whether its tiles could be fetched in the background."""
+    array = product.survey.knl.named[operand.array]
+    is_typed = array.kind != "array" or array.dtype == product.dtype_of(operand)
+    return operand.is_copy and is_typed and product.is_steady(operand) and not product.diagonals
 
 
 def _suits_tma(product: Product) -> bool:
@@ -273,13 +302,13 @@ def join_products(draft: Draft, judge: Judge) -> Draft:
     for product in list(filter(None, map(product_in, regions))):
         if not (recipes := list(joinings(product))):
             continue
-        as_it_is = plans_for(product, judge.machine, reshapes=True)[0].cycles
+        as_it_is = plans_for(product, judge.machine, reshapes=True)[0].call_cycles
         cycles: dict[Recipe | None, float] = {None: _GAIN_TO_JOIN * as_it_is}
         for recipe in recipes:
             recipe(joined := draft.copy())
             found = map(product_in, judge.survey(joined).regions())
             for same in (each for each in found if each and each.position == product.position):
-                cycles[recipe] = plans_for(same, judge.machine, reshapes=True)[0].cycles
+                cycles[recipe] = plans_for(same, judge.machine, reshapes=True)[0].call_cycles
         if best := min(cycles, key=cycles.__getitem__):
             draft = judge.best(draft, [[best]])
     return draft
@@ -368,4 +397,4 @@ def _pack(draft: Draft, product: Product, operand: Operand) -> None:
     fastest = operand.along if product.tile_follows_side(operand) else product.depth
     for copy in product.stage(draft, operand, nest, "packed", **options):
         if len(order := lay_fastest(draft, copy, fastest)) > 1:
-            draft.call(add_padding, copy, order[-2], VECTOR_BYTES)
+            draft.call(add_padding, copy, order[-2], LINE_BYTES)

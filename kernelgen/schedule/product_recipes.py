@@ -85,7 +85,7 @@ def _tile(
     elif tiling.instruction:
         tiles = _on_tensor_cores(draft, product, tiling, loops, depth)
     else:
-        tiles = _in_registers(draft, product, loops, steps, depth, lanes)
+        tiles = _in_registers(draft, product, tiling, loops, steps, depth)
     words = tiling.rows * tiling.columns * product.itemsize // (4 * tiling.threads)
     if overlaps and words <= _MOST_BUFFERED_WORDS:
         _load_results_together(draft, product)
@@ -93,7 +93,7 @@ def _tile(
         _load_scales_first(draft, product)
     has_steps = product.length(product.reduced) > tiling.depth or tiling.via == "tma"
     if overlaps and has_steps:
-        via = {"via": tiling.via} if tiling.instruction else {}
+        via = {"via": tiling.via} if tiling.via != "registers" else {}
         draft.call(pipeline, ",".join(tiles), tiling.stages, **via)
     draft.blocks(blocks, 0, flat=False)
     _place_blocks(draft, product, tiling, machine)
@@ -166,6 +166,9 @@ def _on_tensor_cores(
     ]
     for tile, operand, own in zip(tiles, product.operands, loops, strict=False):
         lay_fastest(draft, tile, own["own"] if product.tile_follows_side(operand) else depth)
+        if tiling.via == "async" and itemsize(product.dtype_of(operand)) >= 4:
+            fastest = fill_of(draft, tile).target.index[draft.knl.named[tile].axis_order[-1]]
+            _copy_singly_if_ragged(draft, product, operand, str(fastest))
         source = draft.knl.named[operand.array]
         if tiling.via == "tma" and isinstance(source, Temporary) and not source.space:
             draft.call(set_temporary_address_space, source.name, "global")
@@ -177,6 +180,12 @@ def _on_tensor_cores(
     sides = [own["own"] for own in loops][:: -1 if tiling.is_transposed else 1]
     draft.call(tensorize, ",".join([*sides, depth]), tiling.instruction)
     return tiles
+
+
+def _copy_singly_if_ragged(draft: Draft, product: Product, operand: Operand, iname: str) -> None:
+    """Neighbouring threads then copy neighbouring elements: a split loop gets no vectors."""
+    if not product.is_aligned(operand):
+        draft.call(split_iname, iname, 2)
 
 
 def _thread_parts(tiling: Tiling, lanes: int) -> tuple[list[Part], list[Part]]:
@@ -199,18 +208,19 @@ def _thread_parts(tiling: Tiling, lanes: int) -> tuple[list[Part], list[Part]]:
 def _in_registers(
     draft: Draft,
     product: Product,
+    tiling: Tiling,
     loops: Sequence[dict[str, str]],
     steps: Sequence[str],
     depth: str,
-    lanes: int,
 ) -> list[str]:
     """Copy tiles to local memory as vectors, and from there each thread's share to registers."""
     draft.tag({depth: "unr"})
+    lanes = max(VECTOR_BYTES // product.itemsize, 1)
     shares = [[own[role] for role in ("piece", "lane") if role in own] for own in loops]
     staged = []
     for operand, own, share in zip(product.operands, loops, shares, strict=True):
         for tile in product.stage(draft, operand, [*own.values(), depth], "tile"):
-            _lay_out(draft, product, operand, tile, own["thread"], lanes)
+            _lay_out(draft, product, operand, tile, own["thread"], lanes, tiling.via == "async")
             staged.append((tile, share))
     for array in product.updated:
         sweep, within = (
@@ -227,7 +237,13 @@ def _in_registers(
 
 
 def _lay_out(
-    draft: Draft, product: Product, operand: Operand, tile: str, thread: str, lanes: int
+    draft: Draft,
+    product: Product,
+    operand: Operand,
+    tile: str,
+    thread: str,
+    lanes: int,
+    is_async: bool,
 ) -> None:
     shape, use, fill = draft.knl.named[tile].shape, use_of(draft, tile), fill_of(draft, tile)
     if len(shape) != 2:
@@ -238,7 +254,9 @@ def _lay_out(
         draft.order(fill.inames[-2:][::-1])
     # In a large tile a thread has whole vectors to copy anyway, which it stores at once.
     in_vectors = product.is_aligned(operand) or (operand.is_copy and shape[side].const >= 128)
-    if in_vectors and shape[along].const % lanes == 0 and lanes > 1:
+    if is_async:
+        _copy_singly_if_ragged(draft, product, operand, fill.inames[along - 2])
+    elif in_vectors and shape[along].const % lanes == 0 and lanes > 1:
         draft.call(split_iname, fill.inames[along - 2], lanes, inner_tag="vec")
     if not side:
         # Transposed, a thread's share is a vector. The padding spreads the banks.

@@ -142,6 +142,11 @@ class Product:
         is_stored &= self.follows_side(operand) == self.tile_follows_side(operand)
         return is_stored and not is_shifted and step * itemsize(dtype) % VECTOR_BYTES == 0
 
+    def row_bytes(self, operand: Operand) -> int:
+        """All its rows start at multiples of so many bytes; 1 if they are not whole vectors."""
+        size = itemsize(self.dtype_of(operand))
+        return self._row_step(operand.sites[0]) * size if self.is_aligned(operand) else 1
+
     def _axes(self, site: Site) -> list[Axis]:
         return joined_axes(self.survey.knl.named[site.access.array], site.index)
 

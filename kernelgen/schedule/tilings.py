@@ -6,7 +6,7 @@ the order of the choices, but for their number of multiprocessors and their loca
 
 from collections.abc import Iterator
 from itertools import product as pairs
-from math import ceil, prod
+from math import ceil, hypot, prod
 from operator import mul
 from typing import Literal, NamedTuple
 
@@ -17,14 +17,16 @@ MEMORY_BYTES = 12.5
 """What a multiprocessor gets from memory in a cycle, while all of them ask."""
 _CACHE_BYTES, _CACHE_BYTES_ALONE = 40.0, 64.0
 """The same from the L2 cache, and where few of them ask."""
-_STORED_BYTES = 36.0
-"""What it stores in a cycle."""
-_RAGGED_STORE, _GATHERED_STORE = 1.1, 0.25
-"""The cycles for a result in a row that is not aligned: from registers, and from local memory."""
+_GATHERED_STORE = 0.25
+"""The cycles for a result that passes through local memory to a row that is not aligned."""
 _GATHERED = 0.25
 """The cycles to find an element from the digits of joined loops."""
 LATENCY = 800
 """Of a load from memory."""
+LINE_BYTES = 128
+"""Of the caches. TMA makes a request for each line that a row of its box touches."""
+_STRADDLING = {16: 1, 32: 0.4, 64: 0.25}
+"""How much that costs, by the multiple of bytes at which rows start."""
 _REGISTERS, _THREADS = 64 << 10, 2048
 
 
@@ -36,21 +38,33 @@ class _Unit(NamedTuple):
     reading: float
     """How much slower it gets with each element that is read from local memory for a term."""
     waiting: float
-    """The same, for a block that is alone with four warps."""
+    """How many times as long a step takes a block of four warps that is alone."""
     latency: float
     """Of a fetch."""
+    fetching: float
+    """For an element of an aligned operand. With TMA, for a request."""
     ragged: float
-    """For an element that is loaded by itself."""
+    """The same for an element that is loaded by itself, or for a second line under a request."""
+    stepping: float
+    """For the barriers of a step."""
     ends: float
     """To start and finish a wave of blocks."""
+    storing: float
+    """For a byte of the results."""
+    scattering: float
+    """What a result adds to that, if it is stored from registers to a row that is not aligned."""
 
 
 _UNITS = {
-    "wgmma": _Unit(2200, 4.1, 0.12, 1400, 0.01, 4200),
-    "mma": _Unit(950, 9, 0.1, 2000, 0.085, 3000),
-    "float64": _Unit(127, 3.7, 0.1, 1800, 0.3, 1800),
-    "fma": _Unit(224, 5.6, 0.19, 1300, 0.005, 1900),
+    ("wgmma", "tma"): _Unit(2890, 3.9, 0.43, 1460, 0.86, 3, 37, 2770, 0.028, 1.1),
+    ("mma", "async"): _Unit(950, 6, 2, 1800, 0.005, 0.12, 30, 3000, 0.038, 1.1),
+    ("mma", "registers"): _Unit(2880, 17.6, 1.7, 610, 0.01, 0.123, 21, 3060, 0.005, 0.67),
+    ("float64", "tma"): _Unit(184, 1.95, 0.6, 1060, 1.1, 2.4, 337, 940, 0.051, 1.7),
+    ("float64", "async"): _Unit(192, 3.4, 1.9, 2270, 0, 0, 177, 1450, 0.004, 1.7),
+    ("fma", "async"): _Unit(278, 3.7, 1.4, 1750, 0.115, 0.135, 8, 2150, 0.002, 0.39),
+    ("fma", "registers"): _Unit(185, 2.4, 1.43, 1290, 0.038, 0.03, 192, 1870, 0.041, 0.64),
 }
+"""By instruction, and by the way that tiles are fetched."""
 
 
 class Problem(NamedTuple):
@@ -66,15 +80,21 @@ class Problem(NamedTuple):
     operand_size: int
     sum_size: int
     result_size: int
-    unaligned: int
-    """The operands that are loaded element by element."""
     awaited: int
-    """Those of them that cannot be copied in the background: they are narrow, or computed."""
+    """The operands that are computed, and so cannot be fetched in the background."""
     has_ragged_results: bool
     spreads: tuple[int, ...]
     """For both operands and the result: how many times the bytes that it needs a warp moves."""
     gathered: tuple[bool, ...] = (False, False)
     """Whether each operand's elements are found from the digits of joined loops."""
+    along_sides: tuple[bool, ...] = (False, True)
+    """Whether each operand's rows in memory run along its side of the tile."""
+    row_bytes: tuple[int, ...] = (LINE_BYTES, LINE_BYTES)
+    """Each operand's rows start at multiples of this. With 1 it is loaded element by element."""
+
+    @property
+    def is_aligned(self) -> bool:
+        return min(self.row_bytes) >= 16
 
     @property
     def results(self) -> int:
@@ -117,12 +137,69 @@ class Tiling(NamedTuple):
         return self.stages * (self.rows + self.columns + padding) * self.depth * size + results
 
 
+# Rows, columns, depth, the groups down and across, and stages. Each was the fastest at some shapes.
+_WGMMA_TILES = (
+    (128, 256, 64, 2, 1, 4),
+    (128, 256, 64, 2, 1, 3),
+    (128, 128, 128, 1, 1, 3),
+    (128, 128, 64, 2, 1, 3),
+    (128, 128, 64, 2, 1, 6),
+    (128, 64, 128, 2, 1, 4),
+    (128, 16, 128, 2, 1, 5),
+    (64, 128, 128, 1, 1, 4),
+    (64, 128, 64, 1, 1, 4),
+    (64, 128, 16, 1, 1, 2),
+    (64, 64, 128, 1, 1, 6),
+    (64, 64, 64, 1, 1, 4),
+    (64, 16, 256, 1, 1, 5),
+)
+_FLAT_TILES = ((32, 64, 128, 1, 1, 4), (16, 64, 256, 1, 1, 5), (16, 128, 64, 1, 1, 6))
+_RAGGED_TILES = (
+    (128, 128, 32, 2, 2),
+    (128, 64, 32, 4, 2),
+    (64, 64, 64, 2, 4),
+    (64, 16, 64, 4, 1),
+    (32, 32, 128, 2, 4),
+    (16, 64, 64, 1, 4),
+    (16, 32, 128, 1, 4),
+)
+"""For elements that are too narrow for `cp.async`, in rows that are not aligned."""
+_FLOAT64_TMA_TILES = (
+    (128, 128, 16, 2, 4, 4),
+    (128, 32, 16, 4, 1, 4),
+    (96, 128, 16, 2, 4, 4),
+    (64, 128, 32, 2, 4, 3),
+    (64, 64, 32, 2, 2, 3),
+    (64, 16, 32, 4, 1, 4),
+    (32, 32, 32, 2, 2, 3),
+    (16, 128, 32, 1, 4, 3),
+)
+_WIDE_ELEMENT_TILES = (
+    (64, 64, 16, 2, 2, 3),
+    (64, 64, 32, 2, 4, 2),
+    (64, 32, 16, 2, 2, 4),
+    (32, 64, 16, 2, 2, 4),
+    (32, 32, 32, 2, 2, 3),
+    (32, 16, 32, 2, 2, 4),
+    (16, 32, 32, 1, 4, 4),
+)
+_FLOAT32_TILES = (
+    (64, 128, 16, 8, 16, 3),
+    (64, 64, 16, 8, 16, 3),
+    (64, 32, 32, 16, 8, 3),
+    (32, 64, 16, 8, 16, 4),
+    (32, 32, 32, 16, 8, 3),
+)
+
+
 def tensor_tilings(dtype: str, machine: Machine) -> Iterator[Tiling]:
     """For factors of 8 or 16 bits, "float64" or "tf32"."""
     capability = machine.capability
     if dtype == "int8":
         # Tiles of as many bytes.
-        yield from (t._replace(depth=2 * t.depth) for t in tensor_tilings("float16", machine))
+        halves = (t for t in tensor_tilings("float16", machine) if t.via != "registers")
+        usual = (t for t in halves if {t.rows, t.columns} <= {32, 64, 128, 256} and t.depth >= 32)
+        yield from (t._replace(depth=2 * t.depth) for t in usual if not t.is_transposed)
     if dtype in FLOAT8S and capability == 90:
         # Each tile has partial sums of its own, which take half of the registers.
         for rows, columns, stages in ((128, 192, 5), (128, 128, 6), (64, 128, 4), (64, 64, 4)):
@@ -131,29 +208,20 @@ def tensor_tilings(dtype: str, machine: Machine) -> Iterator[Tiling]:
         yield Tiling("mma", 64, 64, 128, 2, 2, 3, "async")
         yield Tiling("mma", 32, 32, 128, 2, 2, 3, "async")
     if dtype in HALVES and capability == 90:
-        yield Tiling("wgmma", 128, 256, 64, 2, 1, 4, "tma")
-        yield Tiling("wgmma", 128, 128, 128, 1, 1, 3, "tma")
-        yield Tiling("wgmma", 128, 128, 64, 2, 1, 3, "tma")
-        yield Tiling("wgmma", 64, 128, 128, 1, 1, 4, "tma")
-        yield Tiling("wgmma", 64, 128, 64, 1, 1, 4, "tma")
-        yield Tiling("wgmma", 64, 64, 256, 1, 1, 3, "tma")
-        yield Tiling("wgmma", 64, 64, 128, 1, 1, 3, "tma")
-        yield Tiling("wgmma", 64, 64, 64, 1, 1, 4, "tma")
+        yield from (Tiling("wgmma", *shape, "tma") for shape in _WGMMA_TILES)
+        yield from (Tiling("wgmma", *shape, "tma", is_transposed=True) for shape in _FLAT_TILES)
     if dtype in HALVES and capability >= 80:
-        for rows, columns in ((128, 128), (64, 64), (32, 32)):
-            yield Tiling("mma", rows, columns, 32, 2, 2, 4, "async")
+        for side in (128, 64, 32):
+            yield Tiling("mma", side, side, 32, 2, 2, 4, "async")
+        yield from (Tiling("mma", *shape, 2) for shape in _RAGGED_TILES)
     if dtype == "float64" and capability == 90:
-        yield Tiling("mma", 128, 128, 16, 2, 4, 4, "tma")
+        yield from (Tiling("mma", *shape, "tma") for shape in _FLOAT64_TMA_TILES)
     # Only GPUs for data centres are fast in float64.
     if (dtype == "float64" and capability in (80, 90)) or (dtype == "tf32" and capability >= 80):
         name = "mma_m8n8k4_f64" if (dtype, capability) == ("float64", 80) else "mma"
         if dtype == "tf32":
             yield Tiling(name, 128, 128, 16, 4, 2, 3, "async")
-        yield Tiling(name, 64, 64, 16, 2, 2, 3, "async")
-        yield Tiling(name, 64, 64, 32, 2, 4, 2, "async")
-        yield Tiling(name, 32, 32, 32, 2, 2, 3, "async")
-        yield Tiling(name, 16, 64, 32, 1, 4, 3, "async")
-        yield Tiling(name, 64, 16, 32, 4, 1, 3, "async")
+        yield from (Tiling(name, *shape, "async") for shape in _WIDE_ELEMENT_TILES)
 
 
 def register_tilings(size: int, machine: Machine) -> Iterator[Tiling]:
@@ -165,6 +233,8 @@ def register_tilings(size: int, machine: Machine) -> Iterator[Tiling]:
         yield Tiling(None, 128, 128, depth, 16, 16)
         yield Tiling(None, 64, 128, depth, 8, 16)
         yield Tiling(None, 128, 64, depth, 16, 8)
+    if size == 4 and machine.capability >= 80:
+        yield from (Tiling(None, *shape, "async") for shape in _FLOAT32_TILES)
     yield Tiling(None, 64, 64, depth, 16, 16)
     for (short, few), is_tall in pairs(((32, 8), (16, 8), (8, 4), (4, 4)), (False, True)):
         sides, threads = (short, 64), (few, 16)
@@ -176,38 +246,67 @@ def register_tilings(size: int, machine: Machine) -> Iterator[Tiling]:
 
 
 def tiled_cycles(problem: Problem, tiling: Tiling, machine: Machine) -> float:
-    """Blocks run in waves. A step takes as long as its arithmetic, its loads or their latency."""
-    rows, columns, depth = tiling.rows, tiling.columns, tiling.depth
+    """Blocks run in waves, of which the last may be short."""
+    rows, columns, unit = tiling.rows, tiling.columns, _unit_of(problem, tiling)
     blocks = problem.batch * ceil(problem.rows / rows) * ceil(problem.columns / columns)
-    steps = problem.repeats * ceil(problem.depth / depth)
-    each = ceil(blocks / machine.multiprocessors)
-    together = min(each, _resident_blocks(problem, tiling, machine))
+    steps = problem.repeats * ceil(problem.depth / tiling.depth)
+    each, most = ceil(blocks / machine.multiprocessors), _resident_blocks(problem, tiling, machine)
     busy = min(blocks / machine.multiprocessors, 1)
-    rate = min(_CACHE_BYTES / busy, _CACHE_BYTES_ALONE)
-    sides = min(rows, problem.rows), min(columns, problem.columns)
-    loaded = sum(map(mul, sides, problem.spreads)) * min(depth, problem.depth)
-    unit = _unit_of(problem, tiling)
+    storing = problem.spreads[2] * problem.result_size * unit.storing
+    if problem.has_ragged_results:
+        storing += _GATHERED_STORE if tiling.gathers_results else unit.scattering
+    storing *= min(rows, problem.rows) * min(columns, problem.columns)
+
+    def wave(together: int) -> float:
+        step = _step_cycles(problem, tiling, unit, together, busy)
+        return steps * step + unit.ends + storing * max(together / 2, 1)
+
+    waves, rest = divmod(each, most)
+    on_chip = (waves and waves * wave(most)) + (rest and wave(rest))
+    return overlapped(on_chip, memory_cycles(problem.bytes, machine))
+
+
+def _step_cycles(
+    problem: Problem, tiling: Tiling, unit: _Unit, together: int, busy: float
+) -> float:
+    """As long as its arithmetic, its loads or their latency, for blocks that run `together`."""
+    rows, columns, depth = tiling.rows, tiling.columns, min(tiling.depth, problem.depth)
     share = rows // tiling.down, columns // tiling.across
-    arithmetic = rows * columns * depth / unit.terms * (1 + unit.reading * sum(share) / prod(share))
-    arithmetic += unit.ragged * problem.unaligned * (rows + columns) * depth
-    arithmetic += _GATHERED * depth * sum(map(mul, (rows, columns), problem.gathered))
+    terms = rows * columns * (tiling.depth if tiling.instruction else depth)
+    work = terms / unit.terms * (1 + unit.reading * sum(share) / prod(share)) + unit.stepping
+    if columns > 128 and not tiling.instruction:
+        work *= 0.92  # Its warps are squarer, and so read less.
+    sides = min(rows, problem.rows), min(columns, problem.columns)
+    loaded = sum(map(mul, sides, problem.spreads)) * depth
     # An element in a sector of its own takes a cycle.
-    arithmetic += (loaded - sum(sides) * min(depth, problem.depth)) / 7
-    slowness = 1 + unit.waiting * 4 * WARP / (together * tiling.threads)
+    work += (loaded - sum(sides) * depth) / 7
+    fetching = _fetch_cycles(problem, tiling, unit)
+    if tiling.via != "tma":
+        work, fetching = work + fetching, 0
+    alone = work * unit.waiting * 4 * WARP / tiling.threads
     latency = unit.latency / max(tiling.stages - 1, 1)
     if problem.awaited and tiling.instruction:
-        latency = problem.awaited * unit.latency + arithmetic
-    loading = together * loaded * problem.operand_size / rate
-    step = _overlapped(together * arithmetic * slowness, loading, latency)
-    stores = prod(sides) * problem.spreads[2] * problem.result_size / _STORED_BYTES
-    if problem.has_ragged_results:
-        scattered = _RAGGED_STORE if tiling.instruction else _RAGGED_STORE / 2
-        stores += prod(sides) * (_GATHERED_STORE if tiling.gathers_results else scattered)
-        # The tile of results takes its room from the first cache.
-        step *= 1.01 if tiling.gathers_results and not tiling.instruction else 1
-    waves = each / together
-    on_chip = waves * steps * step + ceil(waves) * unit.ends + each * stores / min(together, 2)
-    return _overlapped(on_chip, memory_cycles(problem.bytes, machine))
+        alone += problem.awaited * 2 * LATENCY
+    loading = loaded * problem.operand_size / min(_CACHE_BYTES / busy, _CACHE_BYTES_ALONE)
+    return overlapped(
+        hypot(together * work, alone), together * fetching, together * loading, latency
+    )
+
+
+def _fetch_cycles(problem: Problem, tiling: Tiling, unit: _Unit) -> float:
+    """To start the loads of one step's tiles."""
+    total = 0.0
+    for at, side in enumerate((tiling.rows, tiling.columns)):
+        count, start = side * tiling.depth, problem.row_bytes[at]
+        if tiling.via == "tma":
+            row = (side if problem.along_sides[at] else tiling.depth) * problem.operand_size
+            straddling = _STRADDLING.get(start, 0)
+            requests = count * problem.operand_size / min(row, LINE_BYTES)
+            total += requests * (unit.fetching + unit.ragged * straddling)
+        else:
+            total += count * (unit.fetching if start >= 16 else unit.ragged)
+            total += count * _GATHERED * problem.gathered[at]
+    return total
 
 
 def untiled_cycles(problem: Problem, machine: Machine) -> float:
@@ -216,7 +315,7 @@ def untiled_cycles(problem: Problem, machine: Machine) -> float:
     reads = terms * problem.operand_size / machine.multiprocessors
     is_vector = min(problem.rows, problem.columns) == 1
     on_chip = 3 * LATENCY + (0 if is_vector else reads / 20)
-    return _overlapped(on_chip, memory_cycles(problem.bytes, machine))
+    return overlapped(on_chip, memory_cycles(problem.bytes, machine))
 
 
 def memory_cycles(count: float, machine: Machine) -> float:
@@ -224,23 +323,24 @@ def memory_cycles(count: float, machine: Machine) -> float:
     return count / (MEMORY_BYTES * machine.multiprocessors)
 
 
-def _overlapped(*times: float) -> float:
+def overlapped(*times: float) -> float:
     """Units work side by side, though never perfectly."""
     return float(sum(time**4 for time in times) ** 0.25)
 
 
 def _resident_blocks(problem: Problem, tiling: Tiling, machine: Machine) -> int:
     sums = tiling.rows * tiling.columns * problem.sum_size // 4
-    by_registers = _REGISTERS // (sums + 56 * tiling.threads)
+    by_registers = _REGISTERS // (sums + (56 if tiling.instruction else 64) * tiling.threads)
     by_memory = machine.local_bytes // tiling.local_bytes(problem.operand_size, problem.result_size)
     return max(min(by_registers, by_memory, _THREADS // tiling.threads), 1)
 
 
 def _unit_of(problem: Problem, tiling: Tiling) -> _Unit:
-    if tiling.instruction and problem.operand_size == 8:
-        return _UNITS["float64"]
     # Elements that are twice as wide go at half the rate.
     name, widths = "fma", problem.sum_size / 4
-    if tiling.instruction:
+    if tiling.instruction and problem.operand_size == 8:
+        name, widths = "float64", 1
+    elif tiling.instruction:
         name, widths = "wgmma" if tiling.instruction == "wgmma" else "mma", problem.operand_size / 2
-    return _UNITS[name]._replace(terms=_UNITS[name].terms / widths)
+    unit = _UNITS.get((name, tiling.via)) or _UNITS["mma" if name == "wgmma" else name, "async"]
+    return unit._replace(terms=unit.terms / widths)

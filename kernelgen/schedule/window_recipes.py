@@ -21,7 +21,7 @@ from kernelgen.transforms.tensorize import tensorize
 
 _TERMS, _TERMS_APART, _TERMS_ON_TENSOR_CORES = 94, 70, 950
 """What a multiprocessor adds in a cycle: if windows overlap, if not, and on tensor cores."""
-_GATHERED_BYTES, _STORED_ELEMENTS = 18, 7
+_GATHERED_BYTES, _STORED_ELEMENTS = 10, 7
 """What it fetches and stores in a cycle."""
 _MOST_UNROLLED_PLACES = 9
 
