@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, islice
 from math import prod
 from textwrap import fill
 from typing import Any
@@ -11,6 +11,7 @@ from kernelgen.analysis.arguments import require_kernel
 from kernelgen.ir.dtypes import itemsize
 from kernelgen.ir.evaluate import evaluate
 from kernelgen.ir.kernel import Kernel
+from kernelgen.ir.tags import AUTO, THREAD_AXES
 from kernelgen.lower.lower import lower
 from kernelgen.lower.machine import MACHINES
 from kernelgen.lower.program import Program
@@ -22,6 +23,7 @@ from kernelgen.runtime.compiled import CompiledKernel
 from kernelgen.runtime.device import Resources
 from kernelgen.runtime.devices import device_info
 from kernelgen.targets.gpu import fixed_block
+from kernelgen.targets.writer import entry_name
 from kernelgen.tuning.calls import sizes_from, with_dtypes_of
 
 
@@ -64,6 +66,8 @@ class Report:
     scratch_bytes: int
     """The global memory that a call takes beside its arguments."""
     sequential: tuple[SequentialLine, ...]
+    is_cpu: bool = False
+    """If so, of each launch only the name and the grid are known."""
 
     @property
     def findings(self) -> tuple[Finding, ...]:
@@ -72,11 +76,15 @@ class Report:
     def __repr__(self) -> str:
         count = f"{len(self.launches)} launch{'' if len(self.launches) == 1 else 'es'}"
         lines = [f"On {self.hardware}: {count} and {self.scratch_bytes:,} bytes of scratch."]
-        lines += (text for launch in self.launches for text in launch.lines())
+        lines += (
+            text
+            for launch in self.launches
+            for text in islice(launch.lines(), 2 if self.is_cpu else None)
+        )
         if self.sequential:
             lines.append("In one thread:")
             lines += (text for each in self.sequential for text in each.lines())
-        if not self.findings:
+        if not (self.findings or self.is_cpu):
             lines.append("No uncoalesced access or bank conflict was found.")
         return "\n".join(lines)
 
@@ -85,8 +93,8 @@ def report(knl: CompiledKernel | Kernel, args: Mapping[str, Any] | None = None) 
     """Each launch's grid, block, registers, spills, shared memory, occupancy and slow accesses.
 
     A compiled kernel is judged by its latest call, or by `args`: the arguments of a call, or just
-    its sizes. A call that ran on a CUDA device is reported for it. Anything else is compiled for an
-    H100, which takes no GPU.
+    its sizes. A call that ran on a CUDA device is reported for it, and so is one on the CPU with no
+    thread loops. Anything else is compiled for an H100, which takes no GPU.
     """
     if isinstance(knl, CompiledKernel) and args is None:
         call = knl.latest_call()
@@ -94,6 +102,8 @@ def report(knl: CompiledKernel | Kernel, args: Mapping[str, Any] | None = None) 
             name = device_info(call.device).name
             return _report(name, call.plan.knl, call.plan.program, call.sizes, knl.resources)
         typed, sizes = call.plan.knl, call.sizes
+        if call.device.target == "c" and {*THREAD_AXES, AUTO}.isdisjoint(typed.tags.values()):
+            return _report_for_cpu(device_info(call.device).name, typed, call.plan.program, sizes)
     else:
         plain = knl.kernel if isinstance(knl, CompiledKernel) else require_kernel(knl)
         sizes = sizes_from(plain, args := {} if args is None else args)
@@ -133,6 +143,23 @@ def _report(
         )
         for used, seen in zip(resources, samples, strict=True)
     )
-    buffers = (program.buffers[name] for name in program.parameters)
-    scratch = sum(evaluate(b.count, sizes) * itemsize(b.dtype) for b in buffers if b.count)
+    scratch = _scratch_bytes(program, sizes)
     return Report(hardware, tuple(launches), scratch, find_sequential_lines(knl, sizes))
+
+
+def _report_for_cpu(name: str, knl: Kernel, program: Program, sizes: Mapping[str, int]) -> Report:
+    launches = []
+    for launch in program.launches:
+        counts = [loop.count for loop in launch.grid]
+        is_known = all(count.names <= sizes.keys() and not count.arrays for count in counts)
+        grid = (tuple(evaluate(count, sizes) for count in counts) or (1,)) if is_known else ()
+        launches.append(
+            LaunchReport(entry_name(program, launch), grid, (), None, None, 0, None, ())
+        )
+    scratch, sequential = _scratch_bytes(program, sizes), find_sequential_lines(knl, sizes)
+    return Report(name, tuple(launches), scratch, sequential, is_cpu=True)
+
+
+def _scratch_bytes(program: Program, sizes: Mapping[str, int]) -> int:
+    buffers = (program.buffers[name] for name in program.parameters)
+    return sum(evaluate(b.count, sizes) * itemsize(b.dtype) for b in buffers if b.count)

@@ -54,6 +54,12 @@ def test_scratch_and_the_reason_for_a_sequential_nest():
     assert "2 launches and 4,000 bytes of scratch" in str(report)
     (sequential,) = report.sequential
     assert sequential.reasons == ("'j' writes y[j], and later reads y[j - 1].",)
+    run = kg.compile(kg.untag_inames(knl, "i_inner"), "cpu")
+    run(x=np.ones(1000, np.float32), y=np.ones(1000, np.float32))
+    report = kg.report(run)
+    assert [launch.grid for launch in report.launches] == [(4,), (1,)]
+    assert (report.scratch_bytes, report.sequential) == (4000, (sequential,))
+    assert "registers" not in str(report)
 
 
 def test_an_atomic_update_that_keeps_the_old_value():
