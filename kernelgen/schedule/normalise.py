@@ -3,18 +3,19 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import pairwise
 
 from kernelgen.errors import TransformError
 from kernelgen.ir.affine import Affine, Constraints, variable
 from kernelgen.ir.expr import Reduce, Var
 from kernelgen.ir.nest import Nest, NestLoop, positions
-from kernelgen.ir.primitives.effects import is_print
 from kernelgen.ir.unfold import with_rules_expanded
 from kernelgen.ir.variable import Generated
+from kernelgen.lower.machine import Machine
 from kernelgen.schedule.blocking import block_recurrences, block_triangles
+from kernelgen.schedule.cost import earns_a_launch, lanes_for, serial_cycles
 from kernelgen.schedule.cpu_sweeps import interleave_sweeps
-from kernelgen.schedule.draft import Draft, any_of
+from kernelgen.schedule.draft import Draft, Part, Recipe, any_of
+from kernelgen.schedule.fission import cut_loops_apart, has_parallel_loops
 from kernelgen.schedule.fusion import fuse_nests, fuse_rows, fuse_sums, inline_producers
 from kernelgen.schedule.gpu_recipes import shared_scan
 from kernelgen.schedule.gpu_steps import keep_to_their_points
@@ -22,7 +23,7 @@ from kernelgen.schedule.judge import Judge
 from kernelgen.schedule.product_nests import isolate_products
 from kernelgen.schedule.product_plans import reshape_products, separate_products
 from kernelgen.schedule.ragged import bound_ragged_products
-from kernelgen.schedule.survey import Freedom, Survey, inner_loops
+from kernelgen.schedule.survey import Freedom, Region, Survey, inner_loops
 from kernelgen.schedule.wavefronts import skew_sweeps
 from kernelgen.transforms.reductions import privatize_updates, updates_one_element
 from kernelgen.transforms.renaming import affine_map_inames, duplicate_inames, partition_iname
@@ -32,6 +33,8 @@ from kernelgen.transforms.scans import sequential_scan
 _SHORT = 16
 """Loops of fewer iterations are not worth reshaping."""
 _MOST_COPIED_STATEMENTS = 12
+_SHORTEST_RUN = 3 << 10
+"""The bytes that a core has to get of each step. With fewer it prefetches its neighbour's."""
 
 
 def open_rules_around_reductions(draft: Draft, judge: Judge) -> Draft:
@@ -126,56 +129,13 @@ def _privatize(iname: str, id: str, draft: Draft) -> None:
     draft.call(privatize_updates, iname, f"id:{id}")
 
 
-def cut_loops_apart(draft: Draft, judge: Judge) -> Draft:
-    """Where statements that could run in parallel share a loop that they make sequential."""
-    survey, options = judge.survey(draft), []
-    for node in survey.nest.loops():
-        iname = node.loop.iname
-        if node.loop.flag or survey.extents[iname] < _SHORT or iname not in survey.hindrances:
-            continue
-        prints = any(is_print(statement.value) for statement in survey.statements_in[iname])
-        if prints or _has_parallel_loops(survey, iname):
-            continue
-        parts = _separable_parts(survey, node)
-        if len(parts) > 1 and any(_is_freed(survey, iname, part) for part in parts):
-            ids = [sorted({survey.knl.statements[at].id for at in part}) for part in parts[1:]]
-            options.append([partial(_cut_apart, iname, ids)])
-    return judge.best(draft, options)
-
-
-def _separable_parts(survey: Survey, node: NestLoop) -> list[range]:
-    """The runs of its body that neither a dependence back nor an iteration's own value joins."""
-    statements, spans = survey.knl.statements, set()
-    for first, second in survey.hindrances[node.loop.iname]:
-        spans.add((second.position, first.position))
-    for position in positions(node):
-        if node.loop.iname in (target := statements[position].target).names and target.key:
-            spans.add((position, survey.placement.sites[target.array][-1].position))
-    starts = (positions(item).start for item in node.body[1:])
-    cuts = [at for at in starts if not any(low < at <= high for low, high in spans)]
-    return [range(*ends) for ends in pairwise([node.first, *cuts, node.last + 1])]
-
-
-def _is_freed(survey: Survey, iname: str, part: range) -> bool:
-    """Whether these statements store to an array, and could do so in parallel if left alone."""
-    pairs = survey.hindrances[iname]
-    if any(first.position in part and second.position in part for first, second in pairs):
-        return False
-    return any(survey.knl.statements[at].target.index for at in part)
-
-
-def _cut_apart(iname: str, parts: Sequence[Sequence[str]], draft: Draft) -> None:
-    draft.comment(f"The statements in the loop {iname} hinder each other.")
-    for ids in parts:
-        draft.call(duplicate_inames, iname, any_of(ids), draft.name(iname))
-
-
 def hoist_parallel_loops(draft: Draft, judge: Judge) -> Draft:
     """Put steps inside the parallel nest that they are around, where each point keeps to itself.
 
-    On a GPU that spares a launch for each step. A CPU gains if memory runs along the steps.
+    On a GPU that spares a launch for each step. A CPU gains if memory runs along the steps; or
+    else its cores each take a piece of the nest, if one step is too short for them to share.
     """
-    survey = judge.survey(draft)
+    survey, options = judge.survey(draft), list[list[Recipe]]()
     for region in survey.regions():
         if not region.band or not region.depth or region.below:
             continue
@@ -183,11 +143,32 @@ def hoist_parallel_loops(draft: Draft, judge: Judge) -> Draft:
         follows_memory = (
             region.by_contiguity([steps.loop.iname, *region.band])[-1] not in region.band
         )
-        if not (judge.machine.has_threads or follows_memory):
+        if steps.body != [region.root] or not _keep_to_their_points(survey, steps, region.band):
             continue
-        if steps.body == [region.root] and _keep_to_their_points(survey, steps, region.band):
-            draft = judge.best(draft, [[partial(_hoist, region.band, steps.loop.iname)]])
-    return draft
+        if judge.machine.has_threads or follows_memory:
+            options.append([partial(_hoist, region.band, steps.loop.iname)])
+        elif piece := _piece_for_a_core(region, steps, judge.machine):
+            options.append([partial(_hoist_pieces, region.band[0], piece, steps.loop.iname)])
+    return judge.best(draft, options)
+
+
+def _piece_for_a_core(region: Region, steps: NestLoop, machine: Machine) -> int | None:
+    """Of the region's first loop, if all the steps together earn the cores, and one does not."""
+    survey, iname = region.survey, region.band[0]
+    cycles = serial_cycles(survey, positions(steps), region.depth - 1, lanes_for(region, machine))
+    runs = region.work * region.itemsize // _SHORTEST_RUN
+    pieces = min(machine.concurrent_blocks, runs, survey.extents[iname])
+    if pieces < 2 or cycles < 16 * machine.launch_cycles or earns_a_launch(region, machine):
+        return None
+    multiple = 1 if region.band[1:] else 16  # Pieces share few cache lines.
+    return -(-survey.extents[iname] // (pieces * multiple)) * multiple
+
+
+def _hoist_pieces(iname: str, length: int, steps: str, draft: Draft) -> None:
+    draft.comment(f"Each core takes a piece of {iname} through all the steps of {steps}.")
+    piece = draft.cut(iname, "piece", Part("inner", length))["piece"]
+    draft.order([piece, steps])
+    draft.tag({piece: "g.0"})
 
 
 def _keep_to_their_points(survey: Survey, steps: NestLoop, band: Sequence[str]) -> bool:
@@ -212,14 +193,9 @@ def isolate_pivots(draft: Draft, judge: Judge) -> Draft:
     pivots = dict(_pivots(survey, survey.nest.root))
     if judge.machine.has_threads:
         # The parts take launches of their own, which pays only where the threads had no other work.
-        pivots = {i: pivot for i, pivot in pivots.items() if not _has_parallel_loops(survey, i)}
+        pivots = {i: pivot for i, pivot in pivots.items() if not has_parallel_loops(survey, i)}
     # The inner loops come first, since cutting a loop copies those in it.
     return judge.best(draft, [[partial(_isolate, *pivot)] for pivot in pivots.items()])
-
-
-def _has_parallel_loops(survey: Survey, iname: str) -> bool:
-    inames = (other for statement in survey.statements_in[iname] for other in statement.inames)
-    return any(survey.freedom[other] != Freedom.SEQUENTIAL for other in inames)
 
 
 def _pivots(survey: Survey, parent: NestLoop) -> Iterator[tuple[str, Affine]]:
@@ -270,8 +246,8 @@ NORMALISERS: tuple[Callable[[Draft, Judge], Draft], ...] = (
     fuse_nests,
     make_running_totals,
     make_reductions,
-    isolate_products,
     cut_loops_apart,
+    isolate_products,
     block_recurrences,
     isolate_pivots,
     hoist_parallel_loops,

@@ -154,6 +154,13 @@ CASES = {
         {"a": (9, 70)},
         "j_lane",
     ),
+    "rows_that_add_up": Case(
+        "{[i,j]: 0<=i<m and 0<=j<n}",
+        "for i; e = tanh(sum(j, a[i,j]*w[j])); for j; g[j] = g[j] + e*a[i,j]; end; end",
+        {"a": (7, 1003), "w": (1003,), "g": (1003,)},
+        "privatize_temporaries_with_inames j_1_piece:g.0",
+        {"m": 4000, "n": 1600},
+    ),
     "sweep": Case(
         "{[i,j]: 1<=i<m-1 and 1<=j<n-1}",
         "a[i,j] = (a[i-1,j+1] + a[i,j-1] + a[i+1,j-1])/3",
