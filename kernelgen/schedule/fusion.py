@@ -13,7 +13,7 @@ from kernelgen.errors import ArgumentError
 from kernelgen.ir.affine import Affine, substitution, variable
 from kernelgen.ir.evaluate import evaluate
 from kernelgen.ir.expr import Access, Expr, walk
-from kernelgen.ir.nest import NestLoop, positions
+from kernelgen.ir.nest import NestLoop, Path, positions
 from kernelgen.ir.variable import ArrayArgument, UserTemporary
 from kernelgen.lower.machine import Machine
 from kernelgen.schedule.cost import ACCESS, STORE_AND_LOAD, calls_functions, operation_cycles
@@ -284,7 +284,8 @@ def _fuse(bands: Sequence[Sequence[str]], draft: Draft) -> None:
 
 def fuse_sums(draft: Draft, judge: Judge) -> Draft:
     """Neighbouring reductions share a pass over memory if none waits for another."""
-    survey, siblings = judge.survey(draft), defaultdict(list)
+    survey = judge.survey(draft)
+    siblings: dict[Path, list[tuple[Region, NestLoop]]] = defaultdict(list)
     for region in survey.regions():
         around = survey.nest.paths[region.root.first][: region.depth + len(region.band)]
         siblings[around] += ((region, node) for node in region.below)
