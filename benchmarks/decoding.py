@@ -121,10 +121,12 @@ def gpu_seconds(calls):
 def prepared(name, work, **choices):
     """Calls of ours and of a copy, on enough arrays that none stays in the cache."""
     function = kg.compile(kg.autoschedule(work.kernel, DEVICE, work.args, **choices), DEVICE)
-    check(name, (result := function(**work.args)).double(), work.in_float64(), 2**-7)
-    turns = range(1 + 3 * _CACHE_BYTES // work.needed_bytes)
-    args = work.args | {work.kernel.outputs[0]: result}
+    turns, output = range(1 + 3 * _CACHE_BYTES // work.needed_bytes), work.kernel.outputs[0]
+    wanted = work.in_float64()
+    args = work.args | {output: torch.empty_like(wanted, dtype=torch.bfloat16)}
     sets = [{name: array.clone() for name, array in args.items()} for _ in turns]
+    function(**sets[0])
+    check(name, sets[0][output].double(), wanted, 2**-7)
     halves = torch.randn(len(turns), 2, work.needed_bytes // 2048 * 256, device=DEVICE)
     return [partial(function, **args) for args in sets], [partial(a.copy_, b) for a, b in halves]
 

@@ -21,7 +21,7 @@ from kernelgen.lower.program import (
     rewrite_nodes,
 )
 from kernelgen.lower.rings import Ring, rewrite_ring_loops
-from kernelgen.lower.tree import Repeat
+from kernelgen.lower.tree import Repeat, tasks_in
 
 _SIZES = (4, 8, 16)
 """The bytes that one `cp.async` can copy."""
@@ -33,6 +33,17 @@ def await_cp_async(env: Environment, launch: Launch) -> Launch:
     def add_waits(loop: Repeat, rings: list[Ring]) -> Body:
         wait = WaitGroup(Queue.CP_ASYNC, min(ring.plan.ahead for ring in rings) - 1)
         work = loop.body[1:] if isinstance(loop.body[0], Barrier) else loop.body
+        # A stage that this iteration does not read is free from its barrier on.
+        free = {ring.fill for ring in rings if ring.plan.ahead < ring.plan.stages}
+
+        def is_late(node: Node) -> bool:
+            tasks = tasks_in(node)
+            is_fill = all(
+                t.position in free and t.statement.reads.isdisjoint(loop.written) for t in tasks
+            )
+            return not (tasks and is_fill)
+
+        work = tuple(sorted(work, key=is_late))
         nodes: list[Node] = [
             replace(loop, body=(wait, Barrier(), *work, CommitGroup(Queue.CP_ASYNC))),
             WaitGroup(Queue.CP_ASYNC, 0),
