@@ -5,7 +5,7 @@ converted: its bits are put under the exponent of a float whose last place is wo
 point and its scale are then applied to both halves of the word at once.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from math import gcd, inf
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from kernelgen.analysis.intervals import contains
 from kernelgen.analysis.products import as_copy
 from kernelgen.analysis.ranges import box, interval, simplified, tightest
 from kernelgen.analysis.storage_types import storage_dtypes
-from kernelgen.ir.affine import Affine, affine, substitution, variable
+from kernelgen.ir.affine import Affine, Constraints, affine, substitution, variable
 from kernelgen.ir.dtypes import integer_range, itemsize, kind, rounded_once, strong
 from kernelgen.ir.expr import Access, Const, Expr, Op, is_op
 from kernelgen.ir.source import Line
@@ -28,7 +28,6 @@ from kernelgen.lower.tree import JointTask
 
 _UNIT_FLOATS = {"bfloat16": (128, 0x4300), "float16": (1024, 0x6400)}
 """The least float whose last place is worth one, and its bits."""
-_Lowerer = Callable[[Iterable[Expr], str], tuple[Expr, ...]]
 _ONE, _NOTHING = Const(1.0), Const(-0.0)
 
 
@@ -48,10 +47,11 @@ def fragment_code(env: Environment, task: FragmentTask, context: Context) -> Bod
     word = Access(fragment.tile, tuple(map(env.values(inner).index, index)))
 
     def words(value: Expr) -> Body:
-        code = _Word(env, inner, word, dtype, task.statement.line).code(
-            *(half(value) for half in pair)
+        halves = [half(value) for half in pair]
+        edges = [as_copy(half).inside for half in halves]
+        return unrolled(
+            loops, _Word(env, inner, word, dtype, edges, task.statement.line).code(halves)
         )
-        return unrolled(loops, code)
 
     source, inside = as_copy(task.statement.value)
     if not inside:
@@ -87,73 +87,70 @@ class _Word:
     context: Context
     word: Access
     dtype: str
+    edges: Sequence[Constraints]
+    """For each half, what holds unless it is a zero beyond an edge."""
     line: Line
 
-    def code(self, *pair: Expr) -> Body:
+    def code(self, pair: Sequence[Expr]) -> Body:
         values, line = self.env.values(self.context), self.line
-        copies = list(map(as_copy, pair))
-        low, high = (self._decoding(copy.source) for copy in copies)
+        low, high = (self._decoding(as_copy(half).source) for half in pair)
         if not (low and high and (low.least, len(low.steps)) == (high.least, len(high.steps))):
             elements = tuple(values.operand(element, self.dtype) for element in pair)
             if all(is_op(element, "cast") for element in elements):
                 return (Pack(self.word, tuple(e.children[0] for e in elements), line, self.dtype),)
             return (Pack(self.word, elements, line),)
-
-        def inside(halves: Iterable[Expr], dtype: str) -> tuple[Expr, ...]:
-            """Zeros beyond the edges, so that the last step leaves zeros there."""
-            lowered = (values.operand(Op("cast", (half,), dtype), dtype) for half in halves)
-            return tuple(
-                Op(
-                    "where",
-                    (values.holds(tuple(map(self._coarse, edges))), half, Const(0, dtype)),
-                    dtype,
-                )
-                if edges
-                else half
-                for half, (_, edges) in zip(lowered, copies, strict=True)
-            )
-
-        code = self._field_code((low.field, high.field), low.least, inside)
-        steps = list(zip(low.steps, high.steps, strict=True))
-        for step in (step for step in steps if step[0] != (_ONE, Const(0))):
-            factors, addends = (inside(halves, self.dtype) for halves in zip(*step, strict=True))
-            code += (FmaPair(self.word, factors, addends, self.dtype, line),)
+        code = self._field_code((low.field, high.field), low.least)
+        for step in zip(low.steps, high.steps, strict=True):
+            if step[0] != (_ONE, Const(0)):
+                factors, addends = (self._lowered(x, self.dtype) for x in zip(*step, strict=True))
+                code += (FmaPair(self.word, factors, addends, self.dtype, line),)
         return code
+
+    def _lowered(self, halves: Iterable[Expr], dtype: str) -> tuple[Expr, ...]:
+        """With zeros beyond the edges, so that the last step leaves zeros there."""
+        values, lowered = self.env.values(self.context), []
+        for half, edges in zip(halves, self.edges, strict=True):
+            value = values.operand(Op("cast", (half,), dtype), dtype)
+            if edges:
+                inside = values.holds(tuple(map(self._coarse, edges)))
+                value = Op("where", (inside, value, Const(0, dtype)), dtype)
+            lowered.append(value)
+        return tuple(lowered)
 
     def _coarse(self, edge: Affine) -> Affine:
         """The same test, which a compiler can share among the elements of a group."""
         outer = (n for atom, n in edge.terms.items() if atom.names <= self.env.knl.sizes)
         return edge // (gcd(*outer) or 1)
 
-    def _field_code(self, fields: Sequence[Expr], least: int | None, inside: _Lowerer) -> Body:
+    def _gathered(self, fields: Sequence[Expr], mask: int) -> Body:
+        """Puts the fields into the word's halves. Beyond `mask` it may leave anything."""
+        word, line, index = self.word, self.line, self.env.values(self.context).index
+        places = [Affine(), Affine()]
+        if mask < 256:
+            fields, places = map(list, zip(*map(self._byte_of, fields), strict=True))
+        (low, high), nothing = self._lowered(fields, "uint32"), _unsigned(0)
+        if mask == 15 and places[0] == places[1] and self._are_nibbles(*fields):
+            # A multiplication, unlike a shift, leaves the unit for logic free.
+            spread = Store(word, _on_bits("multiply", word, 0x1001), line)
+            if self._size(fields[0]) == 1 and places[0] == Affine():
+                return Store(word, _on_bits("bitwise_and", low, 255), line), spread
+            return PickBytes(word, (low, nothing), index(places[0] + 0x4440), line), spread
+        if all(isinstance(field, Access) and self._size(field) == 1 for field in fields):
+            # Joined first, neighbouring bytes are loaded as they lie.
+            low, high = (_on_bits("bitwise_and", byte, 255) for byte in (low, high))
+            joined = Op("bitwise_or", (low, _on_bits("left_shift", high, 8)), "uint32")
+            return (PickBytes(word, (joined, nothing), number(0x4140), line),)
+        return (PickBytes(word, (low, high), index(places[0] + 256 * places[1] + 0x5410), line),)
+
+    def _field_code(self, fields: Sequence[Expr], least: int | None) -> Body:
         """Leaves `unit + field - least` in each half. With no `least`, it is the signed byte."""
         (unit, bits), word, line = _UNIT_FLOATS[self.dtype], self.word, self.line
-        mask, places = unit - 1, [Affine(), Affine()]
+        mask = unit - 1
         if least:
             fields = [Op("subtract", (Op("cast", (f,), "int32"), Const(least))) for f in fields]
         elif len(masks := {_mask_of(field) for field in fields}) == 1 and 0 < min(masks) < unit:
             fields, mask = [field.children[0] for field in fields], min(masks)
-            if mask < 256:
-                fields, places = map(list, zip(*map(self._byte_of, fields), strict=True))
-        (low, high), index = inside(fields, "uint32"), self.env.values(self.context).index
-        code: Body
-        if mask == 15 and places[0] == places[1] and self._are_nibbles(*fields):
-            # A multiplication, unlike a shift, leaves the unit for logic free.
-            byte = PickBytes(word, (low, _unsigned(0)), index(places[0] + 0x4440), line)
-            code = (
-                Store(word, _on_bits("bitwise_and", low, 255), line)
-                if self._size(fields[0]) == 1
-                else byte,
-            )
-            code += (Store(word, _on_bits("multiply", word, 0x1001), line),)
-        elif all(isinstance(field, Access) and self._size(field) == 1 for field in fields):
-            # Joined first, neighbouring bytes are loaded as they lie.
-            low, high = (_on_bits("bitwise_and", byte, 255) for byte in (low, high))
-            joined = Op("bitwise_or", (low, _on_bits("left_shift", high, 8)), "uint32")
-            code = (PickBytes(word, (joined, _unsigned(0)), number(0x4140), line),)
-        else:
-            selector = index(places[0] + 256 * places[1] + 0x5410)
-            code = (PickBytes(word, (low, high), selector, line),)
+        code = self._gathered(fields, 255 if least is None else mask)
         if least is not None:
             return (*code, MaskPair(word, mask, bits, line))
         # The sign bit makes -128 or -256 of a second word.
@@ -168,7 +165,7 @@ class _Word:
 
     def _are_nibbles(self, low: Expr, high: Expr) -> bool:
         """Whether they are one value, shifted by none and by four."""
-        if not (is_op(low, "right_shift") and is_op(high, "right_shift")):
+        if any(self.edges) or not (is_op(low, "right_shift") and is_op(high, "right_shift")):
             return False
         value = self.env.values(self.context).value
         is_same = value(low.args[0]) is value(high.args[0])
@@ -202,7 +199,8 @@ class _Word:
         ends = self._integers(expr)
         if ends and expr.arrays and kind(dtype) in "iu" and ends[1] - ends[0] < unit:
             least = int(ends[0])
-            return _Decoding(expr, least, ((_ONE, Const(least - unit)),), ends)
+            if self._is_exact(offset := Const(least - unit)):
+                return _Decoding(expr, least, ((_ONE, offset),), ends)
         if ends and expr.arrays and dtype in ("int8", "uint8"):
             signed = Op("bitwise_xor", (expr, Const(128))) if dtype == "uint8" else expr
             return _Decoding(signed, None, ((_ONE, Const(128 * (dtype == "uint8"))),), ends)
@@ -249,11 +247,10 @@ class _Word:
     def _fits(self, ends: tuple[float, float], dtype: str) -> bool:
         """Whether both `dtype` and the word's hold all these integers."""
         most = 2 * _UNIT_FLOATS[self.dtype][0]
+        holds = dtype in (self.dtype, "float32", "float64", "float")
         if kind(dtype) in "iu":
-            return contains(integer_range(strong(dtype)), ends) and contains((-most, most), ends)
-        return dtype in (self.dtype, "float32", "float64", "float") and contains(
-            (-most, most), ends
-        )
+            holds = contains(integer_range(strong(dtype)), ends)
+        return holds and contains((-most, most), ends)
 
     def _is_exact(self, expr: Expr) -> bool:
         """Whether the word's dtype holds its value."""
