@@ -19,6 +19,7 @@ from kernelgen.library.operands import (
     reshaped,
     whole_number,
 )
+from kernelgen.library.products import product_kernel
 
 Pair = tuple[int, int]
 _OUTPUTS = ("float32", "float16")
@@ -132,8 +133,14 @@ def conv2d(
     m, n = ((extent + 2 * pad - reach) // step + 1 for extent, reach, step, pad in axes)
     if min(m, n, *window) < 1:
         raise kg.ArgumentError(f"a window of {reaches} does not fit images of {x.shape[2:]}.")
+    shape = count, all_filters, m, n
+    if (*window, *steps, *pads, groups) == (1, 1, 1, 1, 0, 0, 1):
+        # A CPU's recipes join no loops, and this is a plain product of the same memory.
+        knl = product_kernel(dtypes[::-1], (False, True))
+        a, b = reshaped(weights, (filters, channels)), reshaped(x, (count, channels, m * n))
+        return job_for(knl, (count, filters, m * n), shape, out, device, a=a, b=b)
     own = (groups,) if groups > 1 else ()
     x = reshaped(x, (count, *own, channels, *image))
     w = reshaped(weights, (*own, filters, channels, *window))
     knl, view = convolution_kernel(dtypes, w.shape, steps, pads, gaps), (count, *own, filters, m, n)
-    return job_for(knl, view, (count, all_filters, m, n), out, device, x=x, w=w)
+    return job_for(knl, view, shape, out, device, x=x, w=w)

@@ -22,7 +22,6 @@ from kernelgen.transforms.data import buffer_array, precompute
 from kernelgen.transforms.edges import zero_fill
 from kernelgen.transforms.layout import pad_array
 from kernelgen.transforms.reductions import split_reduction_inward
-from kernelgen.transforms.rules import extract_subst
 
 _DEPTH = 256
 """The terms that a tile adds up before its sums leave the registers."""
@@ -228,8 +227,10 @@ class Product:
             # The rule for an earlier operand may have fitted this one too.
             if is_plain and written.isdisjoint(operand.arrays) and operand in operands():
                 names.append(draft.name(f"operand_{len(draft.lines)}"))
-                swept = ",".join(i for i in inside[0].inames if i in operand.names)
-                draft.call(extract_subst, names[-1], str(operand), swept, within=f"iname:{iname}")
+                # A window with a stride is unfolded, so that vectors find neighbouring elements.
+                reads = (site for site in total.sites if site.access.array in operand.arrays)
+                is_dense = all(self.region.survey.stride(s, self.column) == 1 for s in reads)
+                draft.name_rule(names[-1], operand, f"iname:{iname}", by_position=is_dense)
         return [use for use in operands() if isinstance(use, Rule) and use.name in names]
 
     def _operands(self, value: Expr) -> Iterator[Expr]:

@@ -6,13 +6,15 @@ from itertools import count
 from math import prod
 from typing import Any, NamedTuple
 
-from kernelgen.ir.expr import Access, Rule, walk
+from kernelgen.ir.affine import affine, variable
+from kernelgen.ir.expr import Access, Expr, Rule, map_operands, walk
 from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.variable import Staged
 from kernelgen.schedule.steps import Step
 from kernelgen.transforms.data import add_prefetch, precompute
 from kernelgen.transforms.layout import tag_array_axes
 from kernelgen.transforms.loops import join_inames, prioritize_loops, split_iname, tag_inames
+from kernelgen.transforms.rules import extract_subst
 
 
 class Part(NamedTuple):
@@ -122,6 +124,35 @@ class Draft:
         if order != sorted(order):
             tags = (f"N{order[::-1].index(axis)}" for axis in range(len(index)))
             self.call(tag_array_axes, tile, ",".join(tags))
+
+    def name_rule(self, name: str, value: Expr, within: str, by_position: bool = False) -> None:
+        """Make a rule of a value, with its loops as parameters.
+
+        `by_position`, a subscript like `2*i + r` is one parameter, so a tile holds each pixel once.
+        """
+        value = self._in_positions(value) if by_position else value
+        places = sorted(value.names - self.knl.sizes - {*self.knl.inames})
+        parameters = [*filter(value.names.__contains__, self.knl.inames), *places]
+        self.call(extract_subst, name, str(value), ",".join(parameters), within)
+
+    def _in_positions(self, value: Expr) -> Expr:
+        """It stays as it is if it depends on those loops in other ways too."""
+        reads = (node for node in walk(value) if isinstance(node, Access))
+        forms = (affine(s) for read in reads for s in read.index if s.is_index)
+        sums = dict.fromkeys(form for form in forms if len(form.names - self.knl.sizes) > 1)
+        slides = {self.name(f"place_{at}"): form for at, form in enumerate(sums)}
+
+        def placed(node: Expr) -> Expr:
+            if not node.is_index:
+                return map_operands(placed, node)
+            form = affine(node)
+            for name, slide in slides.items():
+                atom, step = next(iter(slide.terms.items()))
+                form += (variable(name) - slide) * (form.terms.get(atom, 0) // step)
+            return form.expr
+
+        loops = frozenset().union(*(slide.names for slide in sums)) - self.knl.sizes
+        return result if sums and (result := placed(value)).names.isdisjoint(loops) else value
 
     def tag(self, tags: Mapping[str, str]) -> None:
         if tags:

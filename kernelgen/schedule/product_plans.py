@@ -41,11 +41,11 @@ from kernelgen.schedule.tilings import (
     tiled_cycles,
     untiled_cycles,
 )
-from kernelgen.schedule.window_recipes import Windows, by_position, windows_for
+from kernelgen.schedule.window_recipes import Windows, windows_for
 from kernelgen.transforms.hoisting import hoist_reduction
 from kernelgen.transforms.layout import add_padding
 from kernelgen.transforms.parameters import specialize_sizes
-from kernelgen.transforms.rules import expand_subst, extract_subst, rule_names
+from kernelgen.transforms.rules import expand_subst, rule_names
 
 _PIECES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)
 _SECTOR_BYTES = 32
@@ -380,12 +380,8 @@ def _name_factor(draft: Draft, product: Product, operand: Operand, slides: bool)
         draft.call(expand_subst, within=within)
     factor = product.factor_in(draft, operand)
     factor = factor if is_converted else without_casts(factor)
-    if slides:
-        factor = by_position(draft, factor, operand.sites[0].index)
-    places = sorted(factor.names - draft.knl.sizes - {*draft.knl.inames})
-    names = ",".join([*filter(factor.names.__contains__, draft.knl.inames), *places])
     name = Namer({*draft.knl.namer().taken, *rule_names(draft.knl)}).name(f"{operand.array}_factor")
-    draft.call(extract_subst, name, str(factor), names, within)
+    draft.name_rule(name, factor, within, by_position=slides)
 
 
 def _pack(draft: Draft, product: Product, operand: Operand) -> None:

@@ -7,9 +7,7 @@ from collections.abc import Mapping, Sequence
 from math import ceil, inf, prod
 from typing import NamedTuple
 
-from kernelgen.ir.affine import Affine, affine, variable
 from kernelgen.ir.dtypes import HALVES, itemsize
-from kernelgen.ir.expr import Expr, map_operands
 from kernelgen.lower.machine import WARP, Machine
 from kernelgen.schedule.draft import Draft, Part
 from kernelgen.schedule.products import Product, fill_of, lay_fastest, use_of
@@ -124,28 +122,6 @@ def windows_for(product: Product, machine: Machine) -> Windows | None:
         return None
     # A power of two mostly divides the channels, and leaves no short last step.
     return windows._replace(channels=min(1 << fitting.bit_length() - 1, 32, channels))
-
-
-def by_position(draft: Draft, factor: Expr, index: Sequence[Affine]) -> Expr:
-    """The factor in terms of new names for subscripts like `2*i + r`, if it depends on just them.
-
-    The tile of such a rule holds each pixel once.
-    """
-    slides = {
-        draft.name(f"place_{at}"): form for at, form in enumerate(index) if len(form.terms) > 1
-    }
-
-    def placed(node: Expr) -> Expr:
-        if not node.is_index:
-            return map_operands(placed, node)
-        form = affine(node)
-        for name, slide in slides.items():
-            atom, step = next(iter(slide.terms.items()))
-            form += (variable(name) - slide) * (form.terms.get(atom, 0) // step)
-        return form.expr
-
-    loops = frozenset().union(*(slide.names for slide in slides.values())) - draft.knl.sizes
-    return result if (result := placed(factor)).names.isdisjoint(loops) else factor
 
 
 def tile_windows(windows: Windows, draft: Draft) -> None:

@@ -229,6 +229,13 @@ def test_a_plain_convolution_is_joined_into_a_product(window, stride, side, word
     check(knl, kg.compile(plain, "cpu")(x=x, w=w), x=x, w=w)
 
 
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+def test_a_tile_holds_each_pixel_of_a_padded_image_once(device):
+    sizes = {"N": 32, "C": 64, "F": 64, "H": 56, "W": 56}
+    knl = kg.autoschedule(convolution(3, 1, "float32"), device, sizes)
+    assert "(b, c, place_0, place_1) := " in str(knl)
+
+
 def test_special_sizes_and_others_give_their_own_results(gpu):
     knl = kg.make_kernel("{[i,j]: 0<=i<m and 0<=j<n}", "y[i,j] = x[i,j] + n")
     knl = kg.tag_inames(kg.specialize_sizes(knl, {"n": 3}), "i:g.0")
