@@ -65,8 +65,11 @@ def _starves(survey: Survey, node: NestLoop) -> bool:
     pairs, statements = _hindrances(survey, node), survey.knl.statements
     if not pairs or survey.extents[node.loop.iname] < _FEWEST_STEPS:
         return False
+    depth = survey.nest.paths[node.first].index(node)
     own = {site.position for pair in pairs for site in pair}
     free = [i for i in statements[min(own)].inames if survey.freedom[i] < Freedom.SEQUENTIAL]
+    if survey.points(set(free) & set(statements[node.first].inames[:depth])) >= _ENOUGH_THREADS:
+        return False
     others = (statements[at] for at in positions(node) if at not in own)
     # Such steps move inside the threads, and then need no launches.
     stays_in_threads = keep_to_their_points(survey, pairs, free) and not any(

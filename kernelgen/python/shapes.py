@@ -11,14 +11,14 @@ import numpy as np
 from kernelgen.errors import ParseError
 from kernelgen.ir.affine import Affine, affine, least, tidy
 from kernelgen.ir.dtypes import promoted
-from kernelgen.ir.expr import Const, Expr, Op
+from kernelgen.ir.expr import Const, Expr, Op, Reduce, is_op, walk
 from kernelgen.python.arithmetic import operate
 from kernelgen.python.arrays import ONE, assign, broadcast, common_shape, copied, whole_array
 from kernelgen.python.creation import shape_from
 from kernelgen.python.emitter import Emitter
 from kernelgen.python.indexing import fixed_integer, subscripted
 from kernelgen.python.registry import HANDLERS, implements
-from kernelgen.python.values import Array, Index, Shape, as_tuple, element_or_view
+from kernelgen.python.values import Array, Index, Shape, as_tuple, element_or_view, sample_index
 
 
 def axis_from(emitter: Emitter, given: Any, rank: int) -> int:
@@ -143,9 +143,15 @@ def _reshape(emitter: Emitter, a: Any, shape: Any) -> Array:
         others = shape_from(emitter, tuple(n for at, n in enumerate(given) if at != missing[0]))
         given[missing[0]] = _quotient(emitter, array.shape, others).expr
     wanted = shape_from(emitter, tuple(given))
-    if not emitter.sizes.are_equal(count_of(array.shape), count_of(wanted)):
+    # With the shared extents left out, the assumption is mostly affine, and the checker can use it.
+    are_equal, old, new = emitter.sizes.are_equal, *_own_counts(array.shape, wanted)
+    if not (are_equal(old, new) or any(are_equal(n, Affine()) for n in wanted if n in array.shape)):
         raise ParseError("the new shape must have as many elements as the array.")
     is_view = array.ndim == 1 or emitter.is_contiguous(array)
+    subscripts = _regrouped(sample_index(len(wanted)), wanted, array.shape)
+    if Reduce in array.sample.kinds and any(is_op(e, "remainder") for e in walk(*subscripts)):
+        # Merged axes would hide a product's rows and columns from the scheduler.
+        array, is_view = copied(emitter, array, "values"), True
     return replace(
         array,
         shape=wanted,
@@ -155,13 +161,18 @@ def _reshape(emitter: Emitter, a: Any, shape: Any) -> Array:
 
 
 def _quotient(emitter: Emitter, dividend: Shape, divisor: Shape) -> Affine:
-    left, right = list(dividend), []
-    for extent in divisor:
+    return affine(Op("floor_divide", tuple(n.expr for n in _own_counts(dividend, divisor))))
+
+
+def _own_counts(first: Shape, second: Shape) -> tuple[Affine, Affine]:
+    """The numbers of elements, without the extents that both shapes have."""
+    left, right = list(first), []
+    for extent in second:
         if extent in left:
             left.remove(extent)
         else:
             right.append(extent)
-    return affine(Op("floor_divide", (count_of(tuple(left)).expr, count_of(tuple(right)).expr)))
+    return count_of(tuple(left)), count_of(tuple(right))
 
 
 def _regrouped(index: Index, shape: Shape, wanted: Shape) -> Index:

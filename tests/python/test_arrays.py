@@ -189,3 +189,12 @@ def test_einsum_promotes_open_dtypes_before_it_multiplies():
     for n in (3, 0):
         a, b, x = np.full((2, 4), 100, np.int8), np.full((4, n), 100, np.int8), np.ones(n)
         assert list(kg.compile(chain, "cpu")(a=a, b=b, x=x, y=np.empty(2))) == [40_000 * n] * 2
+
+
+def test_a_reshape_fixes_the_extent_that_it_cuts_up():
+    def heads(x, w):
+        batch, length, _ = x.shape
+        parts = (x @ w).reshape(batch, length, 2, 3)
+        return (parts @ w[:3]).reshape(batch, length, -1), x[:0].reshape(0, length, 9)
+
+    as_python(heads, np.arange(60.0).reshape(2, 6, 5), np.arange(30.0).reshape(5, 6))
