@@ -354,6 +354,10 @@ def with_chains_fused(
             recipes.append(way(chain, judge.machine, draft))
         if rest := without_passes(draft.knl):
             other = schedule(rest)
+            # Its steps take the arrays that it shares with the passes for arguments.
+            for arg in rest.args if judge.machine.has_threads else ():
+                if isinstance(draft.knl.named.get(arg.name), UserTemporary) and arg.shape:
+                    draft.call(set_temporary_address_space, arg.name, "global")
             draft.knl, draft.lines = replay(draft.knl, other.steps), draft.lines + other.lines
         for recipe in recipes:
             recipe(draft)

@@ -201,6 +201,18 @@ def test_paged_decoding_reads_no_page_beyond_a_length(gpu):
 
 
 @pytest.mark.slow
+def test_attention_stays_fused_before_a_projection():
+    def block(q, k, v, w):
+        scores = q @ k.T
+        weights = np.exp(scores - scores.max(1, keepdims=True))
+        heads = weights / weights.sum(1, keepdims=True) @ v
+        return heads @ w
+
+    plain = kg.jit(block).plain(*np.ones((4, 64, 64), np.float16))
+    sizes = {name: 8192 if name.endswith("0") or "w" in name else 128 for name in plain.sizes}
+    assert any("running_max" in t.name for t in kg.autoschedule(plain, "cuda", sizes).temporaries)
+
+
 def test_a_long_row_is_read_once(gpu):
     text = "top = max(k, float32(x[i,k])); y[i] = top + log(sum(k, exp(x[i,k] - top)))"
     knl = kg.make_kernel("{[i,k]: 0<=i<m and 0<=k<n}", f"for i; {text}; end")
