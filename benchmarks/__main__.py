@@ -6,14 +6,21 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks import cpu, cpu_suites, functions, gpu, shapes
+from benchmarks import build_times, cpu, cpu_suites, functions, gpu, shapes, wave_gradient
 from benchmarks.tables import FAILED, with_section
 from benchmarks.workloads import WORKLOADS
 
 ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs" / "performance.md"
 SUITES = ("one-thread-suites", "all-threads-suites")
-SECTIONS = ("gpu", "gpu-shapes", "gpu-suites", "one-thread", "all-threads", *SUITES, "functions")
+FIGURES = {
+    **dict.fromkeys(SUITES, cpu_suites.figures),
+    "functions": functions.figures,
+    "waves": wave_gradient.figures,
+    "build-times": build_times.figures,
+}
+"""The CPU's sections that time no workloads of the library."""
+SECTIONS = ("gpu", "gpu-shapes", "gpu-suites", "one-thread", "all-threads", *FIGURES)
 
 
 def parse_options():
@@ -39,17 +46,14 @@ def measured(section):
 
 def main():
     options = parse_options()
-    if options.inside == "functions":
-        print(functions.figures(options.small))
+    if options.inside in FIGURES:
+        print(FIGURES[options.inside](options.small))
         return
     if options.inside == "gpu-shapes":
         print(shapes.figures(options.small) or "")
         return
     if options.inside == "gpu-suites":
         print("" if options.small else shapes.suite_figures() or "")
-        return
-    if options.inside in SUITES:
-        print(cpu_suites.figures(options.small))
         return
     if options.inside:
         table = gpu if options.inside == "gpu" else cpu
@@ -58,7 +62,7 @@ def main():
         return
     failures = 0
     for section in options.sections:
-        if section in ("functions", "gpu-shapes", "gpu-suites", *SUITES) and options.only:
+        if section in ("gpu-shapes", "gpu-suites", *FIGURES) and options.only:
             continue
         text = measured(section)
         failures += text.count(FAILED)

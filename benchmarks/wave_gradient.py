@@ -4,6 +4,7 @@ Run it with `python -m benchmarks.wave_gradient`.
 """
 
 import argparse
+import os
 from functools import partial
 from time import perf_counter
 
@@ -11,6 +12,7 @@ import numpy as np
 
 import kernelgen as kg
 from benchmarks.measure import check, optional
+from benchmarks.tables import Table
 
 
 def laplacian(u):
@@ -66,16 +68,11 @@ def in_turns(runs, rounds):
     return seconds
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--side", type=int, default=512)
-    parser.add_argument("--steps", type=int, default=1000, help="a multiple of 40")
-    parser.add_argument("--dtype", choices=["float32", "float64"], default="float32")
-    parser.add_argument("--rounds", type=int, default=9)
-    options, rng = parser.parse_args(), np.random.default_rng(0)
-    c = rng.uniform(0.3, 0.6, (options.side, options.side)).astype(options.dtype)
-    pulse = rng.standard_normal(options.steps).astype(options.dtype)
-    seed = rng.standard_normal((options.steps, options.side)).astype(options.dtype)
+def measured(side, steps, dtype="float32", rounds=9):
+    rng = np.random.default_rng(0)
+    c = rng.uniform(0.3, 0.6, (side, side)).astype(dtype)
+    pulse = rng.standard_normal(steps).astype(dtype)
+    seed = rng.standard_normal((steps, side)).astype(dtype)
 
     knl, given = kg.jit(waves).plain(c, pulse), {"c": c, "pulse": pulse}
     seeded = given | {"d_recorded": seed}
@@ -83,7 +80,7 @@ def main():
     backward = kg.compile(kg.autoschedule(kg.grad(knl, "c"), "cpu", seeded), "cpu")
     runs = {"forward": lambda: forward(**given), "gradient": lambda: backward(**seeded)}
     gradient = runs["gradient"]()
-    seconds = in_turns(runs, options.rounds)
+    seconds = in_turns(runs, rounds)
     # JAX comes last, since whatever runs just after it is slowed down.
     if jax := optional("jax"):
         jax.config.update("jax_enable_x64", True)
@@ -91,9 +88,25 @@ def main():
             rival = partial(jax_gradient(jax, is_checkpointed), c, pulse, seed)
             check(name, gradient, np.asarray(rival()), 1e-3)
             seconds |= in_turns({name: lambda rival=rival: rival().block_until_ready()}, 3)
+    table = Table("run", "time", "forward runs")
     for name, times in seconds.items():
-        ratio = np.median(times) / np.median(seconds["forward"])
-        print(f"{name:20}{np.median(times) * 1e3:8.0f} ms{ratio:8.2f} forward runs")
+        ratio = float(np.median(times) / np.median(seconds["forward"]))
+        table.add(name, (name, f"{np.median(times) * 1e3:.0f} ms", ratio))
+    return table
+
+
+def figures(small):
+    table = measured(16, 40) if small else measured(512, 1000)
+    return f"OMP_NUM_THREADS={os.environ['OMP_NUM_THREADS']}.\n\n{table}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--side", type=int, default=512)
+    parser.add_argument("--steps", type=int, default=1000, help="a multiple of 40")
+    parser.add_argument("--dtype", choices=["float32", "float64"], default="float32")
+    parser.add_argument("--rounds", type=int, default=9)
+    print(measured(**vars(parser.parse_args())))
 
 
 if __name__ == "__main__":

@@ -69,7 +69,7 @@ def cpu_recipes(region: Region, flat: bool, machine: Machine) -> Iterator[Recipe
         if layout.suits_vectors():
             yield partial(layout.vectors_along_band, True)
             yield partial(layout.vectors_along_band, False)
-        elif region.has_steps() and not region.row_loops():
+        elif layout.waits_for_steps() and not region.row_loops():
             yield layout.interleaved_recurrences
     if region.band:
         yield layout.cores_along_band
@@ -357,6 +357,16 @@ class _Layout:
             for tile in draft.stage(array, sweep, "tile", outer, default_tag=None):
                 draft.lay_out(tile, loops["lane"])
         self._cores(draft, band)
+
+    def waits_for_steps(self) -> bool:
+        """Whether each point runs a recurrence. A core guesses its way past one under a test."""
+        pairs = (
+            p
+            for node in self._inner
+            for p in self.region.survey.hindrances.get(node.loop.iname, ())
+        )
+        writes = (site for pair in pairs for site in pair if site.writes)
+        return any(all(test.is_test for test in site.conditions) for site in writes)
 
     def interleaved_recurrences(self, draft: Draft) -> None:
         """While one point of the band waits for its last step, its neighbours take theirs."""
