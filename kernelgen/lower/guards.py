@@ -4,7 +4,7 @@ from kernelgen.analysis.intervals import ANYTHING, Assignment, Intervals
 from kernelgen.analysis.ranges import Interval
 from kernelgen.analysis.types import Typer
 from kernelgen.ir.dtypes import INDEX, integer_range, kind
-from kernelgen.ir.expr import Access, Const, Expr, Op, Var
+from kernelgen.ir.expr import Access, Const, Expr, Op, Var, is_op
 from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.primitives.tuples import ITEM_POSITIONS
 from kernelgen.ir.reducers import REDUCER_OF_UPDATE
@@ -57,3 +57,12 @@ def stored_value(statement: Statement) -> Expr:
     if statement.update:
         return Op(str(statement.update), (statement.target, statement.value))
     return statement.value
+
+
+def wrapped_position(choice: Expr) -> Expr | None:
+    """The `i` of an expression like `i + n if i < 0 else i`."""
+    if not is_op(choice, "where"):
+        return None
+    test, _, position = choice.args
+    tested = position.args[0] if is_op(position, "exact_integer") else position
+    return position if test is Op("less", (tested, Const(0))) else None

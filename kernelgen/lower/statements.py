@@ -7,12 +7,12 @@ from kernelgen.analysis.products import as_copy
 from kernelgen.check.bounds import unproved_axes
 from kernelgen.ir.affine import Affine, Constraints, affine, greatest, split_convex, within
 from kernelgen.ir.dtypes import INDEX
-from kernelgen.ir.expr import Access, Const, Expr, Op, is_op, negate
+from kernelgen.ir.expr import Access, Const, Expr, Op, access_rewriter, is_op, negate
 from kernelgen.ir.statement import FetchUpdate, Statement
 from kernelgen.ir.variable import Control
 from kernelgen.lower.context import Context
 from kernelgen.lower.environment import Environment
-from kernelgen.lower.guards import ERROR_CELL
+from kernelgen.lower.guards import ERROR_CELL, wrapped_position
 from kernelgen.lower.independence import blocks_may_meet
 from kernelgen.lower.interiors import settled_form
 from kernelgen.lower.program import Atomic, Body, If, Node, Store
@@ -22,20 +22,54 @@ from kernelgen.lower.values import Values
 def lower_instance(env: Environment, statement: Statement, context: Context) -> Body:
     """`context` holds the statement's domain, but perhaps not yet all its conditions."""
     values = env.values(context)
+    body = _unguarded(env, values, statement)
+    for site, test in reversed(_guards(env, values, statement)):
+        body = (If(test, body, _failure(env, values, site), likely=True),)
+    if env.machine.has_threads or not env.symbols.guards.enabled:
+        return body
+    direct = access_rewriter(env.knl.named, _counted_from_the_start)
+    usual = replace(
+        statement, target=statement.target.rewritten(direct), value=direct(statement.value)
+    )
+    if (usual.target, usual.value) == (statement.target, statement.value):
+        return body
+    # Subscripts are seldom negative, and those that are in range as they stand need one test each.
+    tests = [test for _, test in _guards(env, values, usual)]
+    quick = _unguarded(env, values, usual)
+    return (If(conjunction(tests), quick, body, likely=True),) if tests else quick
+
+
+def _counted_from_the_start(access: Access, index: tuple[Expr, ...]) -> Access:
+    """The access with `i` for each subscript from data that is like `i + n if i < 0 else i`."""
+
+    def direct(subscript: Expr) -> Expr:
+        if is_op(subscript, "cast") and subscript.dtype == "int":
+            return subscript.rebuild((wrapped_position(subscript.args[0]) or subscript.args[0],))
+        return subscript if subscript.is_index else wrapped_position(subscript) or subscript
+
+    return Access(access.array, tuple(map(direct, index)), access.key)
+
+
+def _unguarded(env: Environment, values: Values, statement: Statement) -> Body:
     write = _write(env, values, statement)
     body: Body = (write,)
     if isinstance(statement.effect, FetchUpdate):
         body = _keeping_old_value(env, values, write, values.address(statement.effect.result))
-    if pending := [c for c in statement.conditions if c not in context.conditions]:
+    if pending := [c for c in statement.conditions if c not in values.context.conditions]:
         body = (If(conjunction([values.condition(condition) for condition in pending]), body),)
-    for site, axes in reversed(guarded_sites(env, statement)):
+    return body
+
+
+def _guards(env: Environment, values: Values, statement: Statement) -> list[tuple[Site, Expr]]:
+    """The tests that its accesses are in range, in the order of evaluation."""
+    context, guards = values.context, []
+    for site, axes in guarded_sites(env, statement):
         ranges = {axis: _range(env, site, axis) for axis in axes}
         if context.is_peeled:
             ranges = {a: tuple(settled_form(c, context) for c in ranges[a]) for a in axes}
         if axes := [a for a in axes if not (ranges[a] and all(map(context.implies, ranges[a])))]:
-            failure = _failure(env, values, site)
-            body = (If(_in_range(values, site, axes), body, failure, likely=True),)
-    return body
+            guards.append((site, _in_range(values, site, axes)))
+    return guards
 
 
 def _interior(statement: Statement) -> tuple[Constraints, Expr]:

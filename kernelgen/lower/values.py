@@ -50,7 +50,7 @@ from kernelgen.ir.variable import Accumulator, Control, ScanTotal, ValueArgument
 from kernelgen.lower.addresses import flat_subscript, swizzled_subscripts
 from kernelgen.lower.building import plus, times
 from kernelgen.lower.context import Context
-from kernelgen.lower.guards import ERROR_CELL, stored_value
+from kernelgen.lower.guards import ERROR_CELL, stored_value, wrapped_position
 from kernelgen.lower.interiors import settled_index, settled_test
 from kernelgen.lower.program import ERROR_FLAG, Combiner
 from kernelgen.lower.symbols import Symbols
@@ -398,11 +398,10 @@ class Values:
 
     def _counts_from_the_end(self, choice: Op) -> bool:
         """Whether it is like `i + n if i < 0 else i`, whose sum cannot overflow."""
-        test, total, position = choice.args
-        tested = position.args[0] if is_op(position, "exact_integer") else position
-        if test is not Op("less", (tested, Const(0))) or not is_op(total, "add"):
+        total = choice.args[1]
+        if not is_op(total, "add") or total.args[0] is not wrapped_position(choice):
             return False
-        return total.args[0] is position and self._interval(total.args[1])[0] >= 0
+        return self._interval(total.args[1])[0] >= 0
 
     def _count(self, op: Op, dtype: str) -> Expr:
         """The exponent of an integer's power, or the distance of a Python integer's shift."""

@@ -22,6 +22,8 @@ _OPTIONAL_FLAGS = (
     ("-march=native -mtune=generic -mprefer-vector-width=512", "-march=native", ""),
     # Short copies would take `rep movs`, which is slow to start.
     ("-mstringop-strategy=libcall", ""),
+    # Guards that hold for a whole loop have to leave it before it can be vectorised.
+    ("--param=max-unswitch-insns=100", ""),
 )
 """From each group, the first that works. A compiler without OpenMP gives one thread."""
 _PROBE = "#include <math.h>\nvoid f(double *x) {\n#pragma omp parallel\n*x = sin(*x); }"
