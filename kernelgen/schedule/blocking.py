@@ -157,6 +157,8 @@ def _column_by_column(survey: Survey, rows: NestLoop, draft: Draft) -> str:
     if rows.body == [columns]:
         draft.order([column, steps])
         draft.call(partition_iname, steps, f"{steps} <= {column}", draft.suffix("_later"))
+        own = draft.name(f"{steps}_own")
+        draft.call(affine_map_inames, steps, own, f"{own} = {steps} - {column}")
         return column
     row, before = draft.name(f"{steps}_row"), draft.name(f"{steps}_before")
     ids = any_of({survey.knl.statements[at].id for at in positions(columns)})

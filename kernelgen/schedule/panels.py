@@ -47,7 +47,7 @@ def points_in(survey: Survey, steps: NestLoop) -> dict[str, Point]:
             for axis in range(-len(site.index), 0)
             if abs(site.index[axis].factor(iname)) == 1
         ]
-        if along and survey.freedom[iname] == Freedom.PARALLEL:
+        if along and survey.freedom[iname] == Freedom.PARALLEL and survey.fixed_length(iname) > 1:
             site, axis = min(along, key=partial(_rank, iname))
             turn = _turn(survey, steps, site, axis)
             points[iname] = Point(axis, site.index[axis], turn)

@@ -211,7 +211,7 @@ def _tilings(product: Product, machine: Machine, problem: Problem) -> Iterator[T
     if problem.has_ragged_results:
         # A block that has a multiprocessor to itself cannot hide the guards at the edges.
         tilings = [tiling for tiling in tilings if tiling.rows * tiling.columns <= 128 * 128]
-    if not product.diagonals and (dtype := tensor_dtype(product)):
+    if not (product.diagonals or product.would_read_too_early) and (dtype := tensor_dtype(product)):
         is_ragged = dtype in HALVES and not is_aligned and not problem.awaited
         for tiling in tensor_tilings(dtype, machine):
             if is_ragged != (tiling.via == "registers"):

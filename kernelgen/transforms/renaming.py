@@ -14,7 +14,7 @@ from kernelgen.ir.affine import Affine, Constraints, constraints_of, equal
 from kernelgen.ir.expr import Expr, Var, array_renamer, conjuncts, is_op
 from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.statement import Statement, rewrite_statements, stretch_in_loops
-from kernelgen.ir.variable import Accumulator, Control, Variable
+from kernelgen.ir.variable import Accumulator, Control, UserTemporary, Variable
 from kernelgen.transforms.lookup import (
     Names,
     Within,
@@ -112,19 +112,27 @@ def partition_iname(knl: Kernel, iname: str, condition: str, suffix: str = "_res
         statements += (replace(s, domain=(*s.domain, first)) for s in body)
         rest = (replace(s, domain=(*s.domain, -first - 1)) for s in body)
         # A bound or a condition that is read from data has to have one writer, and a reduction
-        # that lies within the loop stays in registers if it has one place.
+        # or a scalar that lies within the loop stays in registers if it has one place.
         read_outside = frozenset().union(*(s.reads for s in knl.statements if s not in body))
         written = (knl.named[statement.target.array] for statement in body)
+        of_iteration = {s.target.array for s in body if iname in s.target.key_names} - read_outside
         own = {
             v.name: namer.name(v.name)
             for v in dict.fromkeys(written)
             if isinstance(v, Control)
             or (type(v) is Accumulator and not v.part_of and v.name not in read_outside)
+            or (isinstance(v, UserTemporary) and not v.shape and v.name in of_iteration)
         }
-        controls += (replace(knl.named[old], name=new) for old, new in own.items())
+        controls += (_named_apart(knl.named[old], new) for old, new in own.items())
         copies = rewrite_statements(rest, array_renamer(own))
         statements += (copy.with_loops_renamed(names) for copy in copies)
     return knl.with_statements(statements).with_variables(*controls).with_tags(tags)
+
+
+def _named_apart(temporary: Variable, name: str) -> Variable:
+    if isinstance(temporary, UserTemporary):
+        return replace(temporary, name=name, stands_for=temporary.label)
+    return replace(temporary, name=name)
 
 
 def _inequality(text: object, known: set[str]) -> Affine:
