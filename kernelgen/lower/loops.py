@@ -217,10 +217,9 @@ class Loops:
                     nodes.append(self._place(node, context))
                 case Task(statement, lanes=str(lanes)):
                     # A tile of sums may be scaled in blocks, which many of its columns share.
-                    in_digits = context.in_digits or (
-                        self.env.is_tensorized and bool(statement.update)
-                    )
-                    nodes += self._lanes(node, lanes, replace(context, in_digits=in_digits))
+                    is_scaling = self.env.is_tensorized and statement.update
+                    inside = replace(context, in_digits=True) if is_scaling else context
+                    nodes += self._lanes(node, lanes, inside)
                 case Task(statement) if statement.collective:
                     nodes += block_reduction(self.env, statement, context)
                 case Task(statement):

@@ -8,10 +8,10 @@ from functools import partial
 from kernelgen.analysis.accesses import sites_by_array, subscript_form, uses_in
 from kernelgen.analysis.joins import without_digit_ranges
 from kernelgen.analysis.products import as_copy
-from kernelgen.analysis.ranges import box, in_terms_of, interval, project, pruned
+from kernelgen.analysis.ranges import box, in_terms_of, interval, project, pruned, simplified
 from kernelgen.check.bounds import unproved_axes
 from kernelgen.errors import BoundsError
-from kernelgen.ir.affine import Affine, Constraints, greatest, least, substitution, variable
+from kernelgen.ir.affine import Affine, Constraints, affine, greatest, least, substitution, variable
 from kernelgen.ir.expr import Access, Expr, Rewriter, Var, replacer
 from kernelgen.ir.primitives.effects import has_effect
 from kernelgen.ir.statement import Statement
@@ -85,10 +85,12 @@ def _for_the_whole_tile(
     domain = tuple(c for c in statement.domain if not is_needless(c))
     if domain == statement.domain:
         return statement
-    if in_turn:
+    if in_turn or (env.is_tensorized and statement.update and _reads_global(env, ragged)):
         others = env.knl.sizes.union(statement.inames) - cell
         domain = tuple(dict.fromkeys(domain + project(statement.domain, in_terms_of(others))))
-        clamp = _clamp(pruned(filter(is_needless, statement.domain), domain), cell)
+        clamp: Rewriter = partial(_within_array, env, domain)
+        if in_turn:
+            clamp = _clamp(pruned(filter(is_needless, statement.domain), domain), cell)
         value = replacer({read: clamp(read) for read in ragged})(statement.value)
         whole = replace(statement, value=value, domain=domain)
         is_safe = _is_proved_in_range(env, whole)
@@ -96,6 +98,21 @@ def _for_the_whole_tile(
         whole = replace(statement, domain=domain)
         is_safe = all(_is_in_range(env, access, domain) for access in (target, *reads))
     return whole if is_safe and not _can_fail(env, whole) else statement
+
+
+def _reads_global(env: Environment, reads: Iterable[Expr]) -> bool:
+    return any(env.buffers[name].space == "global" for read in reads for name in read.arrays)
+
+
+def _within_array(env: Environment, domain: Constraints, read: Expr) -> Expr:
+    """Beyond an edge, any scale will do for a tile of sums. Those of one block stay one read."""
+    if not (isinstance(read, Access) and all(part.is_index for part in read.index)):
+        return read
+    if env.buffers[read.array].space != "global" or read.array in env.written:
+        return read
+    forms = (simplified(affine(part), box(domain), in_digits=True) for part in read.index)
+    axes = zip(forms, env.knl.named[read.array].shape, strict=True)
+    return Access(read.array, tuple(least([form, n - 1]).expr for form, n in axes), read.key)
 
 
 def _is_proved_in_range(env: Environment, statement: Statement) -> bool:

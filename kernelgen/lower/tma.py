@@ -12,8 +12,8 @@ from functools import partial
 from math import prod
 
 from kernelgen.ir.affine import Affine, substitution, variable
-from kernelgen.ir.dtypes import itemsize
-from kernelgen.ir.expr import Access, Const, Expr, Var
+from kernelgen.ir.dtypes import INDEX, itemsize
+from kernelgen.ir.expr import Access, Const, Expr, Op, Var, rewriter
 from kernelgen.ir.statement import Statement
 from kernelgen.lower.building import arithmetic, number
 from kernelgen.lower.context import Context
@@ -35,10 +35,12 @@ from kernelgen.lower.program import (
     Body,
     If,
     Launch,
+    Let,
     Node,
     Store,
     TensorMap,
     descendants,
+    rewrite_expressions,
     rewrite_nodes,
 )
 from kernelgen.lower.rings import Ring, bounds_of, rewrite_ring_loops
@@ -253,7 +255,16 @@ def add_producer_warp(env: Environment, launch: Launch) -> Launch:
     def among_consumers(node: Node) -> Body | None:
         return (ConsumerBarrier(consumers),) if isinstance(node, Barrier) else None
 
-    consumer = rewrite_nodes(launch.body, among_consumers)
+    def by_warp(expr: Expr) -> Expr:
+        match expr:
+            case Op(name="quotient", args=(top, Const(value=int(n)))) if top is thread:
+                return expr if n % WARP else arithmetic("quotient", warp, n // WARP)
+        return expr
+
+    # After a shuffle, ptxas knows that a warp agrees, and keeps descriptors in uniform registers.
+    warp = Var(env.symbols.namer.name("warp"))
+    warp_number = Op("first_lane", (arithmetic("quotient", thread, WARP),), INDEX)
+    consumer = rewrite_expressions(rewrite_nodes(launch.body, among_consumers), rewriter(by_warp))
     producer: Body = (If(arithmetic("equal", thread, consumers), launch.producer),)
     added = WARP
     is_chain = any(not env.knl.writers_of(tile)[0].serves for tile in env.fragments)
@@ -267,7 +278,8 @@ def add_producer_warp(env: Environment, launch: Launch) -> Launch:
         *(Store(phases, Const(0, "uint32")) for phases in phases_by_ring.values()),
         If(arithmetic("equal", thread, 0), tuple(map(set_up, phases_by_ring))),
         Barrier(),
-        If(arithmetic("less", thread, consumers), consumer, producer),
+        Let(warp.name, warp_number, number((consumers + added) // WARP)),
+        If(arithmetic("less", warp, consumers // WARP), consumer, producer),
     )
     block = (replace(threads, count=number(consumers + added)),)
     return replace(launch, block=block, body=body, producer=())

@@ -170,6 +170,8 @@ class Expressions:
             name, params = f"shuffle_{short_name(dtype)}", f"{self.type(dtype)} a, int lanes"
             self.define(name, self.type(dtype), params, self.filled(_SHUFFLE, dtype))
             return f"{name}({self._listed(expr.args)})", ATOM
+        if expr.name == "first_lane":
+            return f"__shfl_sync(0xffffffff, (int)({self(expr.args[0])}), 0)", ATOM
         if expr.name == "shuffle_xor":
             return f"__shfl_xor_sync(0xffffffff, {self._listed(expr.args)})", ATOM
         return self._operation(expr, self.program.type_of(expr.args[0]))

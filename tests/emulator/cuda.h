@@ -95,6 +95,7 @@ template <class T> T __shfl_xor_sync(unsigned mask, T value, int distance) {
   assert(mask == ~0u);
   return emulator::bits_as<T>(emulator::shfl_bfly(emulator::word(value), distance));
 }
+#define __shfl_sync(mask, value, lane) __shfl_xor_sync(mask, value, (lane) ^ threadIdx.x % 32)
 inline size_t __cvta_generic_to_shared(const void *p) { return emulator::shared_address(p); }
 inline size_t __cvta_generic_to_global(const void *p) { return (size_t)p; }
 #define __int_as_float(x) emulator::bits_as<float, int>(x)

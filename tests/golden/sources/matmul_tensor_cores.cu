@@ -146,9 +146,10 @@ kg_matmul(
     ptx::set_up_stages(&b_tile_barriers[0][0], 4, 8);
   }
   __syncthreads();
-  if (thread < 256) {
+  const int warp = __shfl_sync(0xffffffff, (int)(thread/32), 0);
+  if (warp < 8) {
     const int lane = thread % 128;
-    const int group = thread/128;
+    const int group = warp/4;
     for (int tile = block; tile < max_i32((n + 255)/256, 0)*max_i32((m + 127)/128, 0); tile += gridDim.x) {
       const int rows_above = tile/((n + 255)/256)/8*8;
       const int band_rows = min_i32((m + 127)/128 - rows_above, 8);

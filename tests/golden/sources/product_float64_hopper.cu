@@ -83,10 +83,11 @@ kg_matmul(
     ptx::set_up_stages(&b_tile_barriers[0][0], 4, 8);
   }
   __syncthreads();
-  if (thread < 256) {
+  const int warp = __shfl_sync(0xffffffff, (int)(thread/32), 0);
+  if (warp < 8) {
     const int lane = thread % 32;
-    const int j_group = thread/32 % 4;
-    const int i_group = thread/128;
+    const int j_group = warp/1 % 4;
+    const int i_group = warp/4;
     const int rows_above = block/((n + 127)/128)/8*8;
     const int band_rows = min_i32((m + 127)/128 - rows_above, 8);
     const int in_band = block/((n + 127)/128) % 8*((n + 127)/128) + block % ((n + 127)/128);
