@@ -64,7 +64,9 @@ class CudaWriter(GpuWriter):
         is_failure = isinstance(target, Access) and target.array == ERROR_FLAG
         if self.style.asserts and is_failure and isinstance(value, Const):
             reason = self.program.failures[int(value.value.real) - 1].partition("\n")[0]
-            return f"assert(!{json.dumps(ascii_text(reason))});"
+            # Knowing that it does not return, the compiler makes one test of several alike.
+            failure = f"assert(!{json.dumps(ascii_text(reason))})"
+            return f"{failure}, __trap(), __builtin_unreachable();"
         return super().assignment(target, value)
 
     def declaration(self, name: str) -> str:

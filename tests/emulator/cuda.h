@@ -58,6 +58,7 @@ void cp_async_bulk_tensor(unsigned target, const void *map, int rank, const int 
 #define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define assert(condition) ((condition) ? (void)0 : emulator::fail("assertion: %s", #condition))
+#define __trap() __builtin_trap()
 #define UNWATCHED_ __attribute__((no_sanitize("thread", "undefined")))
 
 extern const dim3 threadIdx, blockIdx, blockDim, gridDim;
