@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from math import prod
 
 from kernelgen.ir.affine import substitution, variable
-from kernelgen.schedule.cost import operation_cycles
 from kernelgen.schedule.draft import Draft, Part
 from kernelgen.schedule.survey import Freedom, Region, inner_loops
 from kernelgen.transforms.data import add_prefetch
@@ -15,7 +14,6 @@ _FEWEST_BYTES = 8 << 20
 """Less than this is read again from the caches in no time."""
 _MOST_BYTES = 128 << 10
 """Half of a multiprocessor's registers."""
-_FEW_CYCLES = 4
 
 
 def rows_to_hold(region: Region) -> list[str]:
@@ -38,16 +36,14 @@ def rows_to_hold(region: Region) -> list[str]:
             is_own = site.index[-1] == variable(iname) and site.access.names >= set(region.band)
             passes[site.access.array].add(iname)
             forms[site.access.array].add(is_own and site.index[:-1])
-    arrays = [
-        array
-        for array, own in forms.items()
-        if len(own) == 1 and all(own) and len(passes[array]) > 1 and array not in survey.knl.written
-    ]
+    arrays = [array for array, own in passes.items() if len(own) > 1]
+    # The compiler would keep any other that is read again too, and leave room for few threads.
+    are_rows = all(len(forms[a]) == 1 and all(forms[a]) for a in arrays)
+    if not are_rows or not survey.knl.written.isdisjoint(arrays):
+        return []
+    # One row of narrow floats is bound by the arithmetic, for which many threads count more.
     width = region.itemsize * len(arrays)
-    cycles = sum(operation_cycles(*(s.value for i in inames for s in survey.statements_in[i])))
-    # Narrow floats are soon bound by the arithmetic, for which many threads count more.
-    pays = region.itemsize >= 4 or (width >= 4 and cycles <= _FEW_CYCLES)
-    return arrays if pays and width * survey.extents[inames[0]] <= _MOST_BYTES else []
+    return arrays if 4 <= width <= _MOST_BYTES / survey.extents[inames[0]] else []
 
 
 def hold_rows(draft: Draft, inames: Sequence[str], arrays: Sequence[str], *parts: Part) -> None:
