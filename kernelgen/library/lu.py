@@ -156,13 +156,15 @@ _WIDE = """
           piv[b, FIRST+d] = FIRST + p
           pivot = panel[d%2,d,p]
           for c, r
-            source = where(r == d, p, where(r == p, d, r))
-            old = panel[d%2,c,source]
             top = panel[d%2,c,p]
-            leading = panel[d%2,d,source]
-            factor = leading / where(pivot == 0, 1, pivot)
-            is_done = r <= d or c < d
-            panel[(d+1)%2,c,r] = where(is_done, old, where(c == d, factor, old - factor*top))
+            own = panel[d%2,c,r]
+            displaced = panel[d%2,c,d]
+            own_lead = panel[d%2,d,r]
+            displaced_lead = panel[d%2,d,d]
+            old = where(r == d, top, where(r == p, displaced, own))
+            factor = where(r == p, displaced_lead, own_lead) / where(pivot == 0, 1, pivot)
+            updated = old - factor*top
+            panel[(d+1)%2,c,r] = where(r <= d or c < d, old, where(c == d, factor, updated))
           end
           if pivot == 0
             zero_pivots[0] = zero_pivots[0] + 1 {atomic}
