@@ -216,7 +216,9 @@ def _tilings(product: Product, machine: Machine, problem: Problem) -> Iterator[T
         for tiling in tensor_tilings(dtype, machine):
             if is_ragged != (tiling.via == "registers"):
                 continue
-            if tiling.via != "tma" or (is_aligned and _suits_tma(product)):
+            if tiling.via != "tma" or (
+                is_aligned and _suits_tma(product) and _ends_at_edges(product, tiling)
+            ):
                 tilings.append(tiling)
             elif is_aligned:
                 tilings.append(tiling._replace(via="async"))
@@ -246,6 +248,15 @@ def _is_copied(product: Product, operand: Operand) -> bool:
     array = product.survey.knl.named[operand.array]
     is_typed = array.kind != "array" or array.dtype == product.dtype_of(operand)
     return operand.is_copy and is_typed and product.is_steady(operand) and not product.diagonals
+
+
+def _ends_at_edges(product: Product, tiling: Tiling) -> bool:
+    """TMA puts zeros only beyond an array's edge, not beyond a diagonal or a block of steps."""
+    sides = {product.left.along: tiling.rows, product.right.along: tiling.columns}
+    if any(c.names.issuperset(sides) for c in product.update.domain):
+        return False
+    fixed = ((product.survey.fixed_length(side), length) for side, length in sides.items())
+    return not (product.region.repeated and any(whole < length for whole, length in fixed))
 
 
 def _suits_tma(product: Product) -> bool:
