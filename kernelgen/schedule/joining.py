@@ -16,8 +16,7 @@ from kernelgen.schedule.draft import Draft, Part, Recipe
 from kernelgen.schedule.products import Product
 from kernelgen.schedule.survey import Region
 
-_BYTES = 4
-_THREADS = _ACROSS = 128
+_THREADS = 128
 _ROUNDS, _MOST_ROUNDS, _WIDEST_STEP = 8, 64, 4
 
 
@@ -76,14 +75,19 @@ def packing_recipes(region: Region) -> Iterator[Recipe]:
 
 
 def _pack(region: Region, band: list[str], fast: str, draft: Draft) -> None:
-    """All such copies have blocks of one shape on one axis, so they share a launch."""
+    """Plain copies all have blocks of one shape on one axis, so they share a launch."""
     draft.comment(f"A thread finds its place along {fast} once, for many values of {band[-1]}.")
     # Over a whole window, the digits of the slower loop are constants.
     window = prod(each.const for each in map(affine, _divisors(region, band[-1])) if not each.terms)
     rounds = window * ceil(_ROUNDS / window) if window <= _MOST_ROUNDS else _ROUNDS
-    lanes = Part("lane", max(_BYTES // region.itemsize, 1), "vec")
-    across = _ACROSS if _divisors(region, fast) else WARP
+    lanes = Part("lane", max(4 // region.itemsize, 1), "vec")
+    across = WARP
+    if _divisors(region, fast):
+        # A block at an edge loads its elements one after the other.
+        vectors = region.survey.extents[fast] / lanes.length
+        exact = (n for n in range(3 * WARP, 2 * _THREADS + 1) if vectors % n == 0)
+        across = max(exact, key=lambda n: (n % WARP == 0, n), default=_THREADS)
     along = draft.cut(fast, "block", Part("thread", across, "l.0"), lanes)
-    rows = Part("thread", _THREADS // across, "l.1"), Part("round", rounds, "ilp")
+    rows = Part("thread", max(_THREADS // across, 1), "l.1"), Part("round", rounds, "ilp")
     down = draft.cut(band[-1], "block", *rows)
     draft.blocks([*band[:-1], down["block"], along["block"]], 0, flat=True)

@@ -19,7 +19,7 @@ _CACHE_BYTES, _CACHE_BYTES_ALONE = 40.0, 64.0
 """The same from the L2 cache, and where few of them ask."""
 _GATHERED_STORE = 0.25
 """The cycles for a result that passes through local memory to a row that is not aligned."""
-_GATHERED = 0.25
+_GATHERED = 0.33
 """The cycles to find an element from the digits of joined loops."""
 LATENCY = 800
 """Of a load from memory."""
@@ -312,9 +312,9 @@ def _fetch_cycles(problem: Problem, tiling: Tiling, unit: _Unit) -> float:
 def untiled_cycles(problem: Problem, machine: Machine) -> float:
     """A thread, or a few, for each result, with operands from the caches."""
     terms = problem.results * problem.repeats * problem.depth
-    reads = terms * problem.operand_size / machine.multiprocessors
     is_vector = min(problem.rows, problem.columns) == 1
-    on_chip = 3 * LATENCY + (0 if is_vector else reads / 20)
+    work = 0.65 * problem.results + (0 if is_vector else terms * max(problem.operand_size, 5) / 20)
+    on_chip = 3 * LATENCY + work / machine.multiprocessors
     return overlapped(on_chip, memory_cycles(problem.bytes, machine))
 
 
