@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from kernelgen.ir.affine import Constraints, constraints_of, split_convex, without_rules
-from kernelgen.ir.expr import Access, Const, Expr, Op, is_op
+from kernelgen.ir.expr import PADDING, Access, Const, Expr, Op, is_op
 from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.statement import Statement
 from kernelgen.ir.variable import Accumulator
@@ -50,7 +50,7 @@ def as_integer(atom: Expr) -> Expr:
 
 def as_copy(value: Expr) -> Copy:
     value = without_rules(value)
-    if is_op(value, "where") and value.args[2] in (Const(0), Const(0.0)):
+    if is_op(value, "where") and value.args[2] in (PADDING, Const(0), Const(0.0)):
         inside, others = split_convex(value.args[:1])
         by_data = [constraints_of(test) for test in others]
         atoms = (atom for forms in by_data for form in forms or () for atom in form.terms)

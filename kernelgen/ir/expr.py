@@ -312,6 +312,8 @@ def _uses(expr: Expr, name: str) -> int:
 
 
 TRUE, FALSE = Const(True), Const(False)
+PADDING = Const(0, "boolean")
+"""The zero around a tile. It has the least of all types, so that the tile keeps its own."""
 LEFT, RIGHT = Access("a"), Access("b")
 Rewriter = Callable[[Expr], Expr]
 

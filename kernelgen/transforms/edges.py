@@ -10,7 +10,7 @@ from kernelgen.analysis.ranges import box, implies, in_terms_of, interval, proje
 from kernelgen.check.equivalence.assignments import check_equivalence
 from kernelgen.errors import ScheduleError, TransformError
 from kernelgen.ir.affine import Affine, affine, condition_of, constant, within_shape
-from kernelgen.ir.expr import Access, Const, Op, Var, walk
+from kernelgen.ir.expr import PADDING, Access, Op, Var, walk
 from kernelgen.ir.kernel import Kernel
 from kernelgen.ir.statement import Statement
 from kernelgen.ir.unfold import identity_update, with_rules_expanded
@@ -69,7 +69,7 @@ def _fill_whole_tile(knl: Kernel, name: str, shape: tuple[Affine, ...]) -> Kerne
     domain = tuple(dict.fromkeys(cells + _drop_edges(knl, fill, dropped, outer).domain))
     edges = pruned(_needing_zeros(knl, fill, dropped), knl.facts_for(*fill.domain) + domain)
     edges = tuple(Affine({as_integer(a): n for a, n in c.terms.items()}, c.const) for c in edges)
-    value = Op("where", (condition_of(edges), fill.value, Const(0))) if edges else fill.value
+    value = Op("where", (condition_of(edges), fill.value, PADDING)) if edges else fill.value
     knl = _replace_statements(knl, {fill: replace(fill, domain=domain, value=value)})
     return knl.with_variables(replace(knl.named[name], shape=shape))
 

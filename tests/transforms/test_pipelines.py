@@ -151,6 +151,13 @@ def test_zeros_are_added_only_where_they_change_nothing(rng):
         check(kg.zero_fill(knl, "a_fetch,x_fetch"), a=a, x=x, m=7, n=7)
 
 
+def test_zeros_do_not_make_integers_of_a_tile_of_bools():
+    knl = kg.make_kernel("{[i]: 0<=i<n}", "big(k) := x[k] > 2\ny[i] = float32(big(i) + big(i))")
+    knl = kg.precompute(kg.map_to_grid(knl, "i", 4), "big", "i_inner")
+    x = np.arange(6.0)
+    check(kg.zero_fill(knl, "big_values"), np.float32(x > 2), x=x)
+
+
 @pytest.mark.parametrize("rows, resident", [(3, 0), (1, 1), (4, 2)])
 def test_every_tile_is_taken_once(rows, resident):
     knl = kg.make_kernel("{[h,i,j]: 1<=h<3 and 2<=i<m and 0<=j<n}", "y[h,i,j] += x[n - 1 - j]")

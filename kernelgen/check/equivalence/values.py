@@ -35,6 +35,7 @@ from kernelgen.ir.affine import Affine, Constraints, affine, all_equal, split_co
 from kernelgen.ir.expr import (
     FALSE,
     INTEGER_OPS,
+    PADDING,
     Access,
     Const,
     Expr,
@@ -209,9 +210,7 @@ class Prover:
     def _has_padding(self, got: Op, wanted: Expr, context: Context) -> bool:
         """Whether `got` puts zeros around a value, but not here."""
         if not (
-            got.name == "where"
-            and got.args[2] is Const(0)
-            and (inside := self._edges(got, context))
+            got.name == "where" and got.args[2] is PADDING and (inside := self._edges(got, context))
         ):
             return False
         is_the_sources = _is_same_operation(got, wanted)

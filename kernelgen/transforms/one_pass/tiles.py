@@ -22,6 +22,7 @@ from kernelgen.ir.affine import (
     within,
 )
 from kernelgen.ir.expr import (
+    PADDING,
     Access,
     Const,
     Expr,
@@ -233,7 +234,7 @@ class Tiles:
         if edges:
             kept = pruned(edges, self.fusion.around) or edges
             test = condition_of(edge.rewritten(as_integer) for edge in kept)
-            factor = Op("where", (test, factor, Const(0)))
+            factor = Op("where", (test, factor, PADDING))
         return self._rule(stem, factor, swept)
 
     def _rule(self, stem: str, body: Expr, inames: list[str]) -> Rule:
