@@ -18,7 +18,7 @@ from kernelgen.ir.statement import Statement
 from kernelgen.ir.tags import AXES, UNROLLED
 from kernelgen.ir.unfold import identity_update
 from kernelgen.ir.variable import Accumulator
-from kernelgen.lower.context import Context
+from kernelgen.lower.context import Context, is_bounded
 from kernelgen.lower.environment import Environment
 from kernelgen.lower.program import ERROR_FLAG, Launch
 from kernelgen.lower.tree import Task, replace_tasks, tasks_of
@@ -50,6 +50,14 @@ def _without_digit_guards(env: Environment, task: Task) -> Task:
     domain = without_digit_ranges(task.statement.domain, env.knl.sizes)
     if domain == task.statement.domain:
         return task
+    inames = task.statement.inames
+    for depth, iname in enumerate(inames):
+        # Another loop may have its bounds only through a digit's range.
+        for known in (env.knl.sizes, env.knl.sizes.union(inames[:depth])):
+            keep = in_terms_of(known, data=True)
+            had_bounds = is_bounded([task.statement.domain], iname, keep)
+            if had_bounds and not is_bounded([domain], iname, keep):
+                return task
     return replace(task, statement=replace(task.statement, domain=domain))
 
 

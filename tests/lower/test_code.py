@@ -179,6 +179,13 @@ def test_a_block_divides_by_a_size_only_once(rng):
         check(knl, x=rng.integers(0, 9, shape, np.int32))
 
 
+def test_a_loop_keeps_the_bounds_that_it_has_through_a_joined_loop():
+    knl = kg.make_kernel("{[i,j,k]: 0<=i<m and 0<=j<=k<n}", "y[i,j] = sum(k, x[k])")
+    knl = kg.split_iname(knl, "i", 2)
+    knl = kg.join_inames(knl, "i_inner,j")
+    check(knl, np.tile([10, 10, 9, 7, 4], (3, 1)), x=np.arange(5), m=3)
+
+
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 def test_a_choice_of_half_precision_values_is_rounded_once(dtype):
     knl = kg.make_kernel("{[i]: 0<=i<n}", "y[i] = where(i > 0, x[i], 0.1)")
