@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -38,6 +38,7 @@ from kernelgen.schedule.normalise import LAST_NORMALISERS, NORMALISERS
 from kernelgen.schedule.product_plans import join_products
 from kernelgen.schedule.quantised import with_weights_rounded
 from kernelgen.schedule.replication import compute_once
+from kernelgen.schedule.survey import Region
 
 Scheduler = Callable[[Kernel, Any, Mapping[str, int]], Kernel]
 """Like `autoschedule`: from a plain kernel, a device and typical sizes to a schedule."""
@@ -125,8 +126,7 @@ def _with_recipes(start: Draft, judge: Judge) -> Draft:
     # Loops of one line can share a name, and are then scheduled together.
     regions = {region.root.loop.iname: region for region in judge.survey(start).regions()}.values()
     if judge.machine.has_threads:
-        lists = (list(gpu_recipes(region, judge.machine)) for region in regions)
-        return judge.best(start, list(filter(None, lists)))
+        return _with_gpu_recipes(start, judge, list(regions))
 
     def options(flat: bool) -> list[list[Recipe]]:
         return [
@@ -137,6 +137,19 @@ def _with_recipes(start: Draft, judge: Judge) -> Draft:
     if natural.knl is start.knl or not _mixes_grids(judge.proof(natural)):
         return natural
     return judge.best(start, options(flat=True))
+
+
+def _with_gpu_recipes(start: Draft, judge: Judge, regions: Sequence[Region]) -> Draft:
+    """One nest's axes of threads can rule out all of another's recipes. The dearer then leads."""
+    pairs = [
+        (region, own) for region in regions if (own := list(gpu_recipes(region, judge.machine)))
+    ]
+    refused, done = len(judge.refusals), judge.best(start, [own for _, own in pairs])
+    untouched = set(done.knl.inames).difference(done.knl.tags)
+    is_left_out = any(r.band and untouched.issuperset(r.band) for r, _ in pairs[1:])
+    if not is_left_out or len(judge.refusals) == refused:
+        return done
+    return judge.best(start, [own for _, own in sorted(pairs, key=lambda pair: -pair[0].work)])
 
 
 def check_parameters(parameters: Mapping[str, int]) -> None:

@@ -28,6 +28,18 @@ def best_alignment(x):
     x[0, 0] = best
 
 
+def sorted_rows(x):
+    ranks = np.zeros(x.shape)
+    for i in range(len(x)):
+        for j in range(x.shape[1]):
+            k = j
+            while k > 0 and ranks[i, k - 1] > x[i, j]:
+                ranks[i, k] = ranks[i, k - 1]
+                k -= 1
+            ranks[i, k] = x[i, j]
+    x[:] = ranks
+
+
 def fluxes(x):
     change = np.zeros(len(x))
     for i in range(len(x) - 1):
@@ -68,7 +80,9 @@ def reordered(function):
     return plain, knl, sizes
 
 
-@pytest.mark.parametrize("function", [until_small, best_alignment, fluxes, running_totals])
+@pytest.mark.parametrize(
+    "function", [until_small, best_alignment, sorted_rows, fluxes, running_totals]
+)
 def test_every_nest_is_spread(function):
     _, knl, sizes = reordered(function)
     fast = kg.autoschedule(knl, "cuda", sizes)
