@@ -5,6 +5,7 @@ from typing import Any
 
 from kernelgen.errors import DeviceError
 from kernelgen.runtime.cache import cached_binary, kept_source
+from kernelgen.runtime.ptx_loads import has_stale_loads
 
 
 @cache
@@ -84,20 +85,21 @@ def _product(
         getattr(nvrtc, f"nvrtcGet{kind}")(program, content)
         return bytes(content)
 
-    def build() -> bytes:
+    def build(*more: str) -> bytes:
         _, program = nvrtc.nvrtcCreateProgram(source.encode(), name.encode(), 0, [], [])
         try:
-            (failed,) = nvrtc.nvrtcCompileProgram(
-                program, len(options), [o.encode() for o in options]
-            )
+            given = [option.encode() for option in (*options, *more)]
+            (failed,) = nvrtc.nvrtcCompileProgram(program, len(given), given)
             if failed:
                 lines = fetch(program, "ProgramLog").decode(errors="replace").splitlines() or [""]
                 reason = next((line for line in lines if "error" in line), lines[0])
                 raise DeviceError(
                     f"NVRTC {version} cannot build this kernel for {architecture}.\n{reason}"
                 )
+            if not more and has_stale_loads(fetch(program, "PTX").decode()):
+                return build("-D__restrict__=")
             return fetch(program, kind)
         finally:
             nvrtc.nvrtcDestroyProgram(program)
 
-    return cached_binary((source, "nvrtc", version, kind, name, *options), build)
+    return cached_binary((source, "checked nvrtc", version, kind, name, *options), build)

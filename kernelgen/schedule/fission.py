@@ -29,7 +29,15 @@ def cut_loops_apart(draft: Draft, judge: Judge) -> Draft:
             continue
         prints = (is_print(statement.value) for statement in survey.statements_in[iname])
         if iname in survey.hindrances and not any(prints):
-            if recipe := _plain_cut(survey, node) or _cut_through_values(survey, node):
+            # A GPU gains more by making wavefronts of such a loop and the steps around it.
+            is_inner = survey.nest.paths[node.first][0] is not node
+            is_sweep = (
+                judge.machine.has_threads and is_inner and not has_parallel_loops(survey, iname)
+            )
+            recipe = _plain_cut(survey, node)
+            if not (recipe or is_sweep):
+                recipe = _cut_through_values(survey, node)
+            if recipe:
                 options.append([recipe])
     return judge.best(draft, options)
 

@@ -9,7 +9,13 @@ from kernelgen.ir.expr import Access, Const, Expr
 from kernelgen.limits import THREADS_PER_BLOCK
 from kernelgen.lower.program import ERROR_FLAG, Intrinsic, Launch, Node
 from kernelgen.targets import dialects
-from kernelgen.targets.gpu import GpuWriter, dynamic_bytes, fixed_block, local_layout
+from kernelgen.targets.gpu import (
+    GpuWriter,
+    dynamic_bytes,
+    exposed_to_stale_loads,
+    fixed_block,
+    local_layout,
+)
 from kernelgen.targets.ptx import Ptx
 from kernelgen.targets.writer import Lines, ascii_text, entry_name
 
@@ -42,7 +48,9 @@ class CudaWriter(GpuWriter):
         maps = (self.names[each.name] for each in launch.tensor_maps)
         more = (f"const __grid_constant__ ptx::TensorMap {name}" for name in maps)
         start = entry_name(self.program, launch)
-        yield from self.signature(start, launch.indices, launch.exchanged, more)
+        # An exported kernel meets a compiler whose PTX nobody looks at.
+        exposed = exposed_to_stale_loads(self.program, launch) if self.style.static else ()
+        yield from self.signature(start, launch.indices, launch.exchanged.union(exposed), more)
 
     def barrier(self) -> str:
         return "__syncthreads();"

@@ -7,6 +7,7 @@ from kernelgen.ir.dtypes import INDEX, itemsize
 from kernelgen.ir.expr import Access, Const, Expr
 from kernelgen.lower.building import arithmetic, number
 from kernelgen.lower.program import (
+    Atomic,
     Barrier,
     Body,
     Buffer,
@@ -18,7 +19,9 @@ from kernelgen.lower.program import (
     Launch,
     Node,
     Program,
+    Store,
     VectorCopy,
+    VectorStore,
     counts_of,
     descendants,
     expressions,
@@ -49,6 +52,21 @@ def dynamic_bytes(program: Program, launch: Launch) -> int:
     total = local_layout(program, launch)[1]
     placed = any(buffer.alignment > 16 for buffer in _local_buffers(program, launch))
     return total if placed or total > _STATIC_SHARED_BYTES else 0
+
+
+def exposed_to_stale_loads(program: Program, launch: Launch) -> set[str]:
+    """The arrays that a launch only loads from, if it also loads from one that it stores to.
+
+    With `restrict`, they are what the fault in `runtime/ptx_loads.py` takes.
+    """
+    loaded, stored = set[str](), set[str]()
+    for node in descendants(launch.body):
+        parts = expressions(node)
+        if isinstance(node, Store | Atomic | VectorCopy | VectorStore):
+            stored.add(node.target.array)
+            parts = (*node.target.index, *(part for part in parts if part is not node.target))
+        loaded.update(*(part.arrays for part in parts))
+    return loaded - stored if (loaded & stored).intersection(program.parameters) else set()
 
 
 def fixed_block(launch: Launch) -> tuple[int, ...] | None:

@@ -12,7 +12,7 @@ import pytest
 import support
 
 import kernelgen as kg
-from kernelgen.runtime.nvrtc import architecture_for, compile_cuda
+from kernelgen.runtime.nvrtc import architecture_for, compile_cuda, ptx_of
 
 DOUBLE = """
 import kernelgen as kg, numpy as np
@@ -160,6 +160,17 @@ def test_a_gpu_newer_than_nvrtc_gets_ptx():
     source = kg.generate_source(kg.add_dtypes(KNL, {"x": "float32"}))
     assert b".entry kg_" in compile_cuda(source, architecture_for(990))
     assert architecture_for(90, arch_specific=True) == "sm_90a"
+
+
+def test_no_written_array_is_loaded_through_the_read_only_cache(tmp_path):
+    support.need("nvrtc")
+    knl = kg.make_kernel("{[i]: 1<=i<n}", "y[i] = x[i] if fresh[i] else y[i-1]", name="fill")
+    knl = kg.add_dtypes(knl, {"x,y": "float64", "fresh": "int32"})
+    assert "ld.global.nc.f64" not in ptx_of(kg.generate_source(knl, "cuda"), "sm_90")
+    kg.export(knl, tmp_path, "cuda")
+    assert "double *__restrict__ x" not in (tmp_path / "fill.cu").read_text()
+    in_place = kg.add_dtypes(kg.make_kernel("{[i]: 0<=i<n}", "y[i] += x[i]"), {"x,y": "float64"})
+    assert "ld.global.nc.f64" in ptx_of(kg.generate_source(in_place, "cuda"), "sm_90")
 
 
 def test_a_block_that_an_opencl_device_cannot_hold():
