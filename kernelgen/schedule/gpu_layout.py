@@ -75,9 +75,18 @@ class Layout:
         return 1 if self.in_one_block else draft.choose("vector", widest, 1, 2 * widest)
 
     def _pieces(
-        self, draft: Draft, inames: Sequence[str], threads: int, block: int, step: int
+        self,
+        draft: Draft,
+        inames: Sequence[str],
+        threads: int,
+        block: int,
+        step: int,
+        loads: float = 1,
     ) -> int:
-        """Among how many blocks to share long inner loops, if `threads` would not fill the GPU."""
+        """Among how many blocks to share long inner loops, if `threads` would not fill the GPU.
+
+        A step of them waits so many times for its `loads`.
+        """
         survey = self.region.survey
         outermost = {node.loop.iname for node in self.region.below}
         if self.in_one_block:
@@ -92,7 +101,7 @@ class Layout:
             return 1
         moved, multiprocessors = self.region.bytes_moved, self.machine.multiprocessors
         # Loads queue where memory is busy.
-        waits = steps * LATENCY * (3 if moved > L2_BYTES else 1)
+        waits = steps * loads * LATENCY * (3 if moved > L2_BYTES else 1)
         alone = max(waits, moved / (min(ceil(threads / block), multiprocessors) * _BYTES_ALONE))
         shared = max(waits / most, moved / (multiprocessors * _BYTES_TOGETHER))
         # What the pieces save must pay for the launch that combines them.

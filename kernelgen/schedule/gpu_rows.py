@@ -149,6 +149,15 @@ class _Rows(Layout):
                 pieces = power_of_two(short, pieces, _LONG_ROUNDS * pieces)
                 parts[0] = Part("round", _LONG_ROUNDS, "unr")
             parts.insert(0, Part("piece", pieces, "g.0"))
+        # The reduction's other loops give more pieces, for as long as the GPU is not full.
+        axis, others = int(pieces > 1), set(self._other_loops(inames)) - {outer}
+        for iname in sorted(others, key=lambda other: (-survey.extents[other], other)):
+            busy = threads * down * pieces
+            loads = region.work / (busy * rounds * lanes * survey.extents[iname])
+            if axis < 3 - bool(band):
+                more = self._pieces(draft, [iname], busy, group * down, 1, loads)
+                draft.cut(iname, "step", Part("piece", more, f"g.{axis}"))
+                axis, pieces = axis + (more > 1), pieces * more
         for iname in inames:
             if survey.fixed_length(iname) == group == prod(part.length for part in parts):
                 draft.tag({iname: "l.0"})
@@ -162,7 +171,7 @@ class _Rows(Layout):
             # Rows that share a block share its local memory, and wait at each other's barriers.
             threads = self._block_threads(draft, survey.points(band) * group)
             band = self._stack_rows(draft, band, group, WARP if region.has_steps() else threads)
-        self._blocks(draft, band, first_axis=int(pieces > 1))
+        self._blocks(draft, band, first_axis=axis)
 
     def _stack_rows(self, draft: Draft, band: list[str], group: int, threads: int) -> list[str]:
         """Fill a block with the groups of the band's last loops. Returns the other loops."""
@@ -194,17 +203,21 @@ class _Rows(Layout):
         band, threads = region.by_contiguity(region.band), draft.choose("threads", 4 * WARP, 256)
         self._blocks(draft, self._stack_rows(draft, band, group, threads))
 
-    def _loop_around(self, inames: Sequence[str]) -> str | None:
-        """A long loop of the one reduction that threads share along `inames`, if it has another."""
+    def _other_loops(self, inames: Sequence[str]) -> list[str]:
+        """Those of the one reduction that threads share along `inames`."""
         region, survey = self.region, self.region.survey
         if region.below[1:] or self.in_one_block:
-            return None
-        others = [
+            return []
+        return [
             iname
             for iname in perfect_nest(region.below[0])
             if iname not in inames and survey.lengths[iname] is not None
             if survey.freedom[iname] == Freedom.REDUCTION and not survey.keeps_order(iname)
         ]
+
+    def _loop_around(self, inames: Sequence[str]) -> str | None:
+        """The longest of the other loops, if it is long beside a row."""
+        survey, others = self.region.survey, self._other_loops(inames)
         least = max(survey.points(inames[:1]) / 64, ROUNDS)
         long = (iname for iname in others if survey.extents[iname] > least)
         return max(long, key=survey.extents.__getitem__, default=None)

@@ -351,6 +351,14 @@ def test_a_short_last_axis_leaves_no_threads_idle():
     assert "(4, 64) threads" in kg.generate_source(kg.add_dtypes(knl, {"a,w": "float32"}), "cuda")
 
 
+def test_every_loop_of_a_sum_can_give_pieces():
+    knl = kg.make_kernel(PRODUCT, "y[0] = sum((i,j,k), x[i,j,k])")
+    knl = autoschedule(knl, "cuda", {"n": 151, "m": 7405, "l": 12})
+    assert {"g.0", "g.1"} <= set(knl.tags.values())
+    x = floats(40, 70, 5)
+    assert_same(kg.compile(knl, "cpu")(x=x), x.sum(keepdims=True)[0, 0])
+
+
 def test_a_parameter_replaces_one_choice(capsys):
     autoschedule(
         kg.make_kernel("{[i]: 0<=i<n}", "y[i] = x[i]"),
