@@ -26,7 +26,7 @@ from kernelgen.transforms.weights import round_weights
 _SIDE = 128
 """Of a tile on which arrays are compared."""
 _ROW_BITS, _STAGES = 1024, 4
-_DECODED, _TERMS = 28, {"wgmma": 1800, "mma": 700}
+_DECODED, _TERMS = 23, {"wgmma": 1800, "mma": 700}
 """The weights that a multiprocessor decodes in a cycle, and the terms that it adds."""
 _BUSY_WARPS = 16
 _CHUNK = 128
@@ -64,22 +64,24 @@ def decoding_tilings(product: Product, dtype: str, machine: Machine) -> Iterator
         if bits not in (2, 4, 8) or not (other.is_copy and product.is_steady(weights)):
             continue
         rows = min(max(1 << (product.length([other.along]) - 1).bit_length(), 8), 128)
-        depth = min(_ROW_BITS // int(bits), 256)
-        if product.reduced[1:] and product.survey.fixed_length(product.depth) in (32, 64, 128):
-            depth = min(depth, product.length([product.depth]))
-        for instruction, warps, via in _ways(machine):
+        # A sum over groups, or one that has been split, comes in stretches of a fixed length.
+        stretch = product.survey.fixed_length(product.depth) if product.reduced[1:] else 0
+        for instruction, warps, deep, via in _ways(machine):
+            depth = deep * _CHUNK if deep > 1 else min(_ROW_BITS // int(bits), 256)
+            if deep > 1 and (product.is_nested or (stretch and stretch < depth)):
+                continue
+            depth = min(depth, stretch) if stretch in (32, 64, 128) else depth
             groups = warps // 4 if instruction == "wgmma" else warps
-            sides = [(16 * warps, groups), (rows, 1)][:: -1 if at else 1]
-            (tall, down), (wide, across) = sides
-            yield Tiling(
-                instruction, tall, wide, depth, down, across, _STAGES, via, decodes=(at, bits)
-            )
+            (tall, down), (wide, across) = [(16 * warps, groups), (rows, 1)][:: -1 if at else 1]
+            shape = tall, wide, depth, down, across
+            yield Tiling(instruction, *shape, _STAGES, via, decodes=(at, bits), deep=deep)
 
 
-def _ways(machine: Machine) -> list[tuple[str, int, Literal["async", "tma"]]]:
+def _ways(machine: Machine) -> list[tuple[str, int, int, Literal["async", "tma"]]]:
+    """With the warps along the weights' side, and how many such groups share the depth."""
     if machine.capability == 90:
-        return [("wgmma", 8, "tma"), ("wgmma", 4, "tma")]
-    return [("mma", 4, "async")]
+        return [("wgmma", warps, deep, "tma") for warps, deep in ((8, 1), (4, 1), (4, 2), (4, 4))]
+    return [("mma", 4, 1, "async")]
 
 
 def resident_blocks(tiling: Tiling, machine: Machine) -> int:
@@ -90,20 +92,18 @@ def resident_blocks(tiling: Tiling, machine: Machine) -> int:
 
 def decoding_cycles(problem: Problem, tiling: Tiling, machine: Machine) -> float:
     assert tiling.decodes and tiling.instruction
-    at, bits = tiling.decodes
-    blocks = (
-        problem.batch * ceil(problem.rows / tiling.rows) * ceil(problem.columns / tiling.columns)
-    )
+    (at, bits), sides = tiling.decodes, (tiling.rows, tiling.columns)
+    blocks = problem.batch * ceil(problem.rows / sides[0]) * ceil(problem.columns / sides[1])
     each, steps = ceil(blocks / machine.multiprocessors), ceil(problem.depth / tiling.depth)
     together = min(each, resident_blocks(tiling, machine))
-    decoded = tiling.depth * (tiling.rows, tiling.columns)[at]
-    step = (
-        decoded / _DECODED
-        + tiling.rows * tiling.columns * tiling.depth / _TERMS[tiling.instruction]
-    )
-    step *= max(_BUSY_WARPS * WARP / (together * tiling.threads), 1) ** 0.5
+    step = tiling.depth * (sides[at] / _DECODED + prod(sides) / _TERMS[tiling.instruction])
+    # With few warps, nothing covers the wait for a product.
+    step *= 1 + (4 * WARP / (together * tiling.threads)) ** 2
     # Where the weights are the columns, a thread's results do not lie side by side.
-    stores = tiling.rows * tiling.columns / 8
+    stores = prod(sides) / 8
+    if tiling.deep > 1:
+        # Each of a thread's sums meets the other groups' between barriers.
+        stores += prod(sides)
     on_chip = each * (problem.repeats * steps * step + stores) + ceil(each / together) * 2 * LATENCY
     weights = problem.batch * problem.repeats * problem.depth * (problem.rows, problem.columns)[at]
     stored = problem.bytes - weights * (2 - bits / 8)
@@ -121,14 +121,16 @@ def decode_on_tensor_cores(
     chunks: list[str] = []
     if tiling.depth > _CHUNK:
         *chunks, depth = draft.cut(depth, "chunk", Part("term", _CHUNK)).values()
-        draft.tag({chunks[0]: "unr"})
+        draft.tag({chunks[0]: "l.1" if tiling.deep > 1 else "unr"})
     rows = product.other(weights)
     tiles = product.stage(draft, rows, [*inside, *chunks, depth], "tile")
     lay_fastest(draft, tiles[0], other if product.tile_follows_side(rows) else depth)
-    (decoded,) = product.stage(draft, weights, [*inside, depth], "decoded", default_tag=None)
+    together = [*inside, *(chunks if tiling.deep > 1 else ()), depth]
+    (decoded,) = product.stage(draft, weights, together, "decoded", default_tag=None)
     codes, cells = _codes(product, weights).access.array, fill_of(draft, decoded).inames[-2:]
+    sweep = cells if tiling.deep > 1 else [*chunks, *cells]
     tiles.append(draft.name(f"{codes}_tile"))
-    draft.call(add_prefetch, codes, ",".join([*chunks, *cells]), temporary_name=tiles[-1])
+    draft.call(add_prefetch, codes, ",".join(sweep), temporary_name=tiles[-1])
     draft.call(swizzle, ",".join(tiles))
     draft.call(tensorize, f"{own},{other},{depth}", tiling.instruction)
     unrolled = [i for i in fill_of(draft, decoded).inames if draft.knl.tags.get(i) in UNROLLED]
@@ -137,9 +139,6 @@ def decode_on_tensor_cores(
             options = {"default_tag": "unr", "within": f"writes:{decoded}"}
             name = draft.name(f"{array}_own")
             draft.call(add_prefetch, array, ",".join(unrolled), temporary_name=name, **options)
-            if (
-                product.depth in product.reduced[1:]
-                or product.length(product.reduced) > tiling.depth
-            ):
+            if tiling.deep == 1 and product.length(product.reduced) > tiling.depth:
                 draft.call(pipeline, name, 1)
     return tiles

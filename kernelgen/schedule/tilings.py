@@ -122,11 +122,13 @@ class Tiling(NamedTuple):
     """Whether the instruction takes the columns as its rows, which suits a tile of few rows."""
     decodes: tuple[int, float] | None = None
     """The operand that threads decode into registers, and the bits of each of its elements."""
+    deep: int = 1
+    """The groups that share the tile's depth, and add their sums up at the end."""
 
     @property
     def threads(self) -> int:
         group = 4 * WARP if self.instruction == "wgmma" else WARP if self.instruction else 1
-        return self.down * self.across * group
+        return self.down * self.across * self.deep * group
 
     def local_bytes(self, size: int, result_size: int = 0) -> int:
         if self.decodes:
