@@ -12,6 +12,7 @@ from kernelgen.analysis.ranges import pruned
 from kernelgen.ir.affine import Affine, Constraints, constant, substitution, variable, within
 from kernelgen.ir.dtypes import itemsize
 from kernelgen.ir.expr import Access, Const, Var, rewriter
+from kernelgen.ir.primitives import calls_slow_functions
 from kernelgen.ir.statement import Statement, rewrite_statements
 from kernelgen.ir.variable import ArrayArgument, UserTemporary
 from kernelgen.lower.building import number, unrolled
@@ -149,15 +150,24 @@ def emit_wide_stores(env: Environment, launch: Launch) -> Launch:
 def _versions(env: Environment, wide: WideStore, context: Context) -> Body:
     holds, context = env.values(context).holds, replace(context, versions_left=0)
     aligned = context.knowing(wide.alignment)
-    body = _store_runs(env, wide, aligned)
     inner = {*wide.loops, wide.pair, *env.threads}
     full = pruned((for_all(env, c, inner) for c in wide.store.domain), context.constraints)
-    if full and feasible(context.constraints + full):
+    has_edges = bool(full) and feasible(context.constraints + full)
+
+    def in_pairs() -> Body:
+        pairs = Loops(env).code([Task(wide.store, wide.pair)], context.inside(wide.loops))
+        return unrolled(wide.loops, pairs)
+
+    if has_edges and calls_slow_functions(wide.store.value):
+        # Each version takes a second to build.
+        runs = _store_runs(env, wide, aligned.knowing(full))
+        return (If(holds((*wide.alignment, *full)), runs, in_pairs()),)
+    body = _store_runs(env, wide, aligned)
+    if has_edges:
         body = (If(holds(full), _store_runs(env, wide, aligned.knowing(full)), body),)
     if all(map(context.implies, wide.alignment)):
         return body
-    pairs = Loops(env).code([Task(wide.store, wide.pair)], context.inside(wide.loops))
-    return (If(holds(wide.alignment), body, unrolled(wide.loops, pairs)),)
+    return (If(holds(wide.alignment), body, in_pairs()),)
 
 
 def _store_runs(env: Environment, wide: WideStore, context: Context) -> Body:

@@ -19,8 +19,8 @@ from kernelgen.ir.affine import (
     within,
 )
 from kernelgen.ir.dtypes import INDEX
-from kernelgen.ir.expr import Access, Const, Expr, Op, Var, is_op, negate, walk
-from kernelgen.ir.primitives import SLOW_FUNCTIONS
+from kernelgen.ir.expr import Access, Const, Expr, Op, Var, negate
+from kernelgen.ir.primitives import calls_slow_functions
 from kernelgen.ir.records import replace
 from kernelgen.ir.statement import Statement
 from kernelgen.ir.variable import Control
@@ -279,7 +279,7 @@ class Loops:
 
         A product's epilogue is unrolled, and more copies of its functions would be slow to build.
         """
-        if self.env.is_tensorized and any(is_op(e, *SLOW_FUNCTIONS) for e in walk(statement.value)):
+        if self.env.is_tensorized and calls_slow_functions(statement.value):
             return not self.env.machine.has_threads
         arrays = (statement.target.array, *statement.reads)
         is_global = any(self.env.buffers[name].space == "global" for name in arrays)

@@ -4,6 +4,7 @@ from functools import cache
 
 from kernelgen.errors import DTypeError
 from kernelgen.ir.dtypes import Signature
+from kernelgen.ir.expr import Expr, is_op, walk
 from kernelgen.ir.primitives import (
     arithmetic,
     checked,
@@ -53,3 +54,7 @@ def signature(name: str, dtypes: tuple[str, ...]) -> Signature:
     except TypeError:
         shown = PRIMITIVES[name].shown_as or name
         raise DTypeError(f"'{shown}' is not defined for {' and '.join(dtypes)}.") from None
+
+
+def calls_slow_functions(value: Expr) -> bool:
+    return any(is_op(part, *SLOW_FUNCTIONS) for part in walk(value))
