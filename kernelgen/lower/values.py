@@ -18,8 +18,6 @@ from kernelgen.ir.dtypes import (
     is_tuple,
     item_types,
     kind,
-    numpy_dtype,
-    rounded_once,
     strong,
     widened,
 )
@@ -52,6 +50,13 @@ from kernelgen.lower.building import plus, times
 from kernelgen.lower.context import Context
 from kernelgen.lower.guards import ERROR_CELL, stored_value, wrapped_position
 from kernelgen.lower.interiors import settled_index, settled_test
+from kernelgen.lower.numbers import (
+    could_round_twice,
+    is_power_of_two,
+    literal_as,
+    typed_literal,
+    unfused,
+)
 from kernelgen.lower.program import ERROR_FLAG, Combiner
 from kernelgen.lower.symbols import Symbols
 
@@ -198,7 +203,7 @@ class Values:
             return self.converted(self._within(holds, 1, 1, message), dtype)
         if update is None:
             value = self.operand(statement.value, "int" if self._is_pythons(name) else dtype)
-            return _unfused(value) if name in self.symbols.read else value
+            return unfused(value) if name in self.symbols.read else value
         if statement.atomic:
             is_logical = str(update).startswith("logical")
             return self.operand(statement.value, "bool" if is_logical else widened(dtype))
@@ -211,8 +216,8 @@ class Values:
     def identity(self, update: Operation, dtype: str) -> Expr:
         if isinstance(update, Monoid):
             items = map(Const, identity_items(update, dtype))
-            return Op("tuple", tuple(map(_literal, items, item_types(dtype))), dtype)
-        return _literal(Const(REDUCER_OF_UPDATE[update].identity(dtype)), dtype)
+            return Op("tuple", tuple(map(literal_as, items, item_types(dtype))), dtype)
+        return literal_as(Const(REDUCER_OF_UPDATE[update].identity(dtype)), dtype)
 
     def accumulated(self, statement: Statement, first: Expr, second: Expr) -> Expr:
         """Two parts of the statement's reduction, combined."""
@@ -286,9 +291,7 @@ class Values:
                 args = tuple(self.operand(arg, dtype) for arg in expr.args)
                 if expr.name == "stored":
                     return args[0]
-                return _unfused(
-                    Op("true_power" if expr.name == "power" else expr.name, args, dtype)
-                )
+                return unfused(Op("true_power" if expr.name == "power" else expr.name, args, dtype))
         return self.value(expr)
 
     def value(self, expr: Expr, may_wrap: bool = False) -> Expr:
@@ -299,7 +302,7 @@ class Values:
 
     def _value(self, expr: Expr, may_wrap: bool) -> Expr:
         if isinstance(expr, Const):
-            return _typed_literal(expr, self.typer(expr))
+            return typed_literal(expr, self.typer(expr))
         if _is_small_index(expr):
             return self.index(affine(expr))
         if expr.is_test and all(map(self._fits_an_index, _compared(expr))):
@@ -312,7 +315,7 @@ class Values:
         if expr.name == "cast":
             return self.converted(self._cast(expr.args[0], dtype), computed)
         if expr.name == "stored":
-            return _unfused(self.value(expr.args[0], may_wrap))
+            return unfused(self.value(expr.args[0], may_wrap))
         if expr.name == "dual":
             part = "conjugate" if kind(dtype) == "c" else "real"
             is_real = kind(self.typer(expr.args[0])) != "c"
@@ -378,7 +381,7 @@ class Values:
         name = "power" if op.name == "true_power" else op.name
         is_safe = may_wrap or self._fits(op, _INT64)
         if name == "remainder":
-            operands_may_wrap = _is_power_of_two(op.args[1])
+            operands_may_wrap = is_power_of_two(op.args[1])
         else:
             operands_may_wrap = is_safe and name in _KEEP_LOW_BITS
         args = []
@@ -462,7 +465,7 @@ class Values:
             items = (item_of(lowered, *each) for each in enumerate(item_types(source)))
             return Op("tuple", tuple(map(self.converted, items, item_types(dtype))), dtype)
         if isinstance(lowered, Const):
-            return _literal(lowered, dtype)
+            return literal_as(lowered, dtype)
         if is_narrow(source) and dtype != "float32":
             return self.converted(self.converted(lowered, "float32"), dtype)
         if not is_narrow(dtype):
@@ -475,58 +478,9 @@ class Values:
             case Op(name="where", args=(test, *branches)):
                 # A conditional copy then moves bits, and no arithmetic waits for its load.
                 return Op("where", (test, *(self.converted(b, dtype) for b in branches)), dtype)
-        if _could_round_twice(source, dtype):
+        if could_round_twice(source, dtype):
             lowered = Op("round_to_odd", (lowered,), "float32")
         return Op("cast", (self.converted(lowered, "float32"),), dtype)
-
-
-def _could_round_twice(source: str, narrow: str) -> bool:
-    """Whether a float32 rounds some number of the dtype `source` that is finite as a `narrow`."""
-    if kind(source) not in "iu":
-        return source == "float64"
-    has_more_digits = source == INDEX or integer_range(source)[1] > 2**24
-    return has_more_digits and bool(np.isfinite(rounded_once(2**24, narrow)))
-
-
-def _unfused(lowered: Expr) -> Expr:
-    """The value, with a last multiplication that no compiler fuses with what is added later."""
-    if not isinstance(lowered, Op) or kind(str(lowered.dtype)) != "f":
-        return lowered
-    match lowered.name, lowered.args:
-        case "multiply", factors:
-            return Op("product", factors, lowered.dtype)
-        case ("square", (base,)) | ("power", (base, Const(value=2))):
-            return Op("product", (base, base), lowered.dtype)
-        case "negative" | "positive" | "where", args:
-            return lowered.rebuild(tuple(map(_unfused, args)))
-    return lowered
-
-
-def _typed_literal(literal: Const, dtype: str) -> Const:
-    value = literal.value
-    if dtype == "int" and not _INT64[0] <= value.real <= _INT64[1]:
-        return Const(value, "uint64" if 0 < value.real < 2**64 else "float64")
-    return Const(value, widened(strong(dtype)))
-
-
-def _literal(literal: Const, dtype: str) -> Const:
-    value = literal.value
-    if dtype == INDEX:
-        return Const(int(value.real), INDEX)
-    if is_narrow(dtype):
-        return Const(float(rounded_once(value.real, dtype)), dtype)
-    with np.errstate(all="ignore"):
-        if kind(dtype) in "iu":
-            whole = int(value.real) if np.isfinite(float(value.real)) else 0
-            return Const(int(np.uint64(whole % 2**64).astype(numpy_dtype(dtype))), dtype)
-        number = np.asarray(float(value) if type(value) is int else value).astype(
-            numpy_dtype(dtype)
-        )
-    return Const(float(number) if kind(dtype) == "f" else number.item(), dtype)
-
-
-def _is_power_of_two(expr: Expr) -> bool:
-    return isinstance(expr, Const) and expr.value.real > 0 and int(expr.value.real).bit_count() == 1
 
 
 @lru_cache(maxsize=1 << 12)

@@ -152,7 +152,8 @@ class Collector:
         return True
 
     def _accumulation(self, node: source.Node) -> Accumulation | None:
-        (node,) = source.rewritten((node,), lambda e: e if e in self.values else self.inlined(e))
+        targets = {assignment.target for assignment in source.assignments((node,))}
+        (node,) = source.rewritten((node,), lambda e: e if e in targets else self.inlined(e))
         return as_accumulation(self.emitter, node)
 
     def _define(self, node: source.Assign, condition: Expr) -> bool:

@@ -16,6 +16,7 @@ from kernelgen.ir.affine import split_convex, substitution, variable
 from kernelgen.ir.expr import TRUE, Access, Op, Var, all_of, replacer, walk
 from kernelgen.ir.kernel import Kernel, Namer
 from kernelgen.ir.nest import NestLoop, positions
+from kernelgen.ir.primitives.effects import has_effect
 from kernelgen.ir.unfold import with_rules_expanded
 from kernelgen.ir.variable import UserTemporary
 from kernelgen.python.accumulations import (
@@ -79,7 +80,7 @@ def _starves(survey: Survey, node: NestLoop) -> bool:
 
 
 class _Rewriter:
-    """Changes one loop into `body`, with the statements `after` it."""
+    """Changes one loop into `body`, with statements `before` and `after` it."""
 
     def __init__(self, knl: Kernel, survey: Survey, loop: source.For, carried: list[str]) -> None:
         self.knl, self.loop, self.carried, self.names = knl, loop, carried, knl.namer()
@@ -90,12 +91,14 @@ class _Rewriter:
         self.written = {node.target.array for node in source.assignments(loop.body)}
         self.own = {name for name in self.written if not knl.named[name].shape}.difference(carried)
         """The scalars that each iteration computes afresh."""
-        self.body, self.after = loop.body, list[source.Node]()
+        self.before, self.body, self.after = list[source.Node](), loop.body, list[source.Node]()
+        lowers = solved_for(split_convex([loop.domain])[0], loop.iname)[0]
+        self.first = lowers[0] if len(lowers) == 1 else None
         self.temporaries = list(knl.source.temporaries)
 
     def freed(self, sizes: Mapping[str, int]) -> Kernel | None:
         """None unless all that the loop carries can go."""
-        scans = [name for name in self.carried if not self._make_atomic(name)]
+        scans = [n for n in self.carried if not (self._make_atomic(n) or self._keep_last(n))]
         if not all(self._scan_cells(name) or self._scan_scalar(name) for name in scans):
             return None
         # A name of its own keeps the loop clear of what hinders its namesakes.
@@ -106,7 +109,9 @@ class _Rewriter:
 
         def visit(block: source.Block, _: object = None) -> source.Block:
             parts = (
-                (loop, *self.after) if n is self.loop else (source.with_bodies(n, visit),)
+                (*self.before, loop, *self.after)
+                if n is self.loop
+                else (source.with_bodies(n, visit),)
                 for n in block
             )
             return tuple(node for part in parts for node in part)
@@ -131,15 +136,36 @@ class _Rewriter:
         self.body = source.with_nodes_changed(self.body, change)
         return True
 
+    def _keep_last(self, name: str) -> bool:
+        """As for `at = i` under a test: the loop only finds the last iteration that assigns."""
+        (node, *others), iname = source.assignments(_writers(self.body, {name})), self.loop.iname
+        uses = (expr for expr in source.expressions_in(self.body) if name in expr.arrays)
+        if others or list(uses) != [Access(name)] or self.first is None or has_effect(node.value):
+            return False
+        if (
+            node.target.index
+            or node.value.arrays & self.written
+            or node.value.names & source.loop_names(self.body)
+        ):
+            return False
+        last, none = Access(self.names.name(f"last_{iname}")), (self.first - 1).expr
+        self.temporaries.append(UserTemporary(last.array, "int64"))
+        self.before.append(source.Assign(last, none, node.line, self.ids.name(node.id)))
+        value = substitution({iname: Op("cast", (last,), "int")})(node.value)
+        late = replace(node, value=value, id=self.ids.name(node.id))
+        self.after.append(source.If(Op("greater", (last, none)), (late,), (), node.line))
+        note = replace(node, target=last, value=Op("maximum", (last, Var(iname))), atomic=True)
+        self.body = source.with_nodes_changed(self.body, lambda n: note if n == node else n)
+        return True
+
     def _scan_cells(self, array: str) -> bool:
         """In `s[i] = s[i - 1] + x[i]`, the cell before is the first one and all the terms since."""
         (node, *others), iname = _writers(self.body, {array}), self.loop.iname
-        lowers = solved_for(split_convex([self.loop.domain])[0], iname)[0]
-        if others or not isinstance(node, source.Assign) or len(lowers) != 1:
+        if others or not isinstance(node, source.Assign) or self.first is None:
             return False
         previous, first = (
             node.target.rewritten(substitution({iname: at - 1}))
-            for at in (variable(iname), lowers[0])
+            for at in (variable(iname), self.first)
         )
         reads = {e for e in walk(node.value) if isinstance(e, Access) and e.array == array}
         is_affine = all(subscript.is_index for subscript in node.target.index)

@@ -60,6 +60,14 @@ def running_totals(x):
     x[:, 1] = cells * gains + total
 
 
+def first_least(x):
+    least, at, beside = x[0, 0], 0, 0.5
+    for i in range(1, len(x)):
+        if x[i, 0] < least:
+            least, at, beside = x[i, 0], i, x[i, 1]
+    x[0, :3] = least, at, beside
+
+
 def total_of_a_peak(x):
     totals, peak, total = np.zeros(len(x)), 0.0, 0.0
     for i in range(len(x)):
@@ -81,13 +89,14 @@ def reordered(function):
 
 
 @pytest.mark.parametrize(
-    "function", [until_small, best_alignment, sorted_rows, fluxes, running_totals]
+    "function", [until_small, best_alignment, sorted_rows, fluxes, running_totals, first_least]
 )
 def test_every_nest_is_spread(function):
     _, knl, sizes = reordered(function)
     fast = kg.autoschedule(knl, "cuda", sizes)
     spread = {iname for iname, tag in fast.tags.items() if tag.startswith(("g.", "l."))}
-    assert all(spread.intersection(s.inames) for s in fast.statements if "x" in s.reads)
+    readers = [s for s in fast.statements if "x" in s.reads and s.inames]
+    assert readers and all(spread.intersection(s.inames) for s in readers)
 
 
 def test_a_total_of_another_running_value_keeps_its_order():
