@@ -13,6 +13,7 @@ from kernelgen.errors import ParseError
 from kernelgen.ir.affine import Affine, affine, constant, equal, greatest, tidy, within_shape
 from kernelgen.ir.dtypes import WEAK, strong
 from kernelgen.ir.expr import TRUE, Access, Const, Expr, Op, Reduce, Var, walk
+from kernelgen.ir.variable import UserTemporary
 from kernelgen.python.emitter import Emitter, NeedsExpansion, StoreInConstant
 from kernelgen.python.registry import implements
 from kernelgen.python.values import (
@@ -272,8 +273,15 @@ def _copied_mask(emitter: Emitter, mask: Mask) -> Mask:
 
 def _store_elements(emitter: Emitter, target: Array, value: Array) -> None:
     mask = target.mask
-    with emitter.loops(target.shape) as index, emitter.when(mask.element(index) if mask else TRUE):
-        emitter.store(target.element(index), value.element(index))
+    is_own = isinstance(emitter.variables.get(str(target.buffer)), UserTemporary)
+    with emitter.loops(target.shape) as index:
+        cell, new = target.element(index), value.element(index)
+        chosen = mask.element(index) if mask else TRUE
+        if mask and is_own and not (new.arrays or new.names) and emitter.kind_of(cell) == "f":
+            # With a store for every element, masked scores can be fused like any others.
+            new, chosen = Op("where", (chosen, new, cell)), TRUE
+        with emitter.when(chosen):
+            emitter.store(cell, new)
 
 
 def assign(emitter: Emitter, target: Array, value: Any) -> None:
