@@ -152,7 +152,8 @@ def test_shared_key_heads_and_array_statements():
     @kg.jit
     def attend(q, k, v):
         s = np.einsum("hid,hjd->hij", q * 0.125, k)
-        s = np.where(np.arange(T) <= np.arange(T)[:, None], s, -np.inf)
+        s = np.where(np.arange(T) <= np.arange(T)[:, None] + 1, s, -np.inf)
+        s[:, np.arange(T) > np.arange(T)[:, None]] = -np.inf
         s -= s.max(-1, keepdims=True)
         p = np.exp(s)
         return p @ v / p.sum(-1, keepdims=True)
