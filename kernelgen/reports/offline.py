@@ -25,7 +25,7 @@ def resources_on_h100(program: Program, threads: list[int]) -> list[Resources]:
         log = ""
     else:
         architecture = "sm_90a" if program.arch_specific else "sm_90"
-        log = assembler_log(source_of(program, "cuda", Style()), architecture)
+        log = assembler_log(source_of(program, "cuda", Style(checks_ptx=True)), architecture)
     launches = zip(program.launches, threads, strict=True)
     return [_resources(program, launch, count, log) for launch, count in launches]
 

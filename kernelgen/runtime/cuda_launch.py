@@ -32,7 +32,9 @@ class CudaExecutable(GpuExecutable):
     def build(self, style: Style) -> list[Launcher]:
         program, machine, options = self.program, self.device.machine, self.options
         self.check_local_memory(machine.local_bytes)
-        source = source_of(program, "cuda", replace(style, asserts=options.asserts))
+        source = source_of(
+            program, "cuda", replace(style, asserts=options.asserts, checks_ptx=True)
+        )
         architecture = architecture_for(machine.capability, program.arch_specific)
         binary = compile_cuda(source, architecture, options.fast_math, options.debug, options.fma)
         return [_Function(self, binary, launch) for launch in program.launches]

@@ -48,8 +48,7 @@ class CudaWriter(GpuWriter):
         maps = (self.names[each.name] for each in launch.tensor_maps)
         more = (f"const __grid_constant__ ptx::TensorMap {name}" for name in maps)
         start = entry_name(self.program, launch)
-        # An exported kernel meets a compiler whose PTX nobody looks at.
-        exposed = exposed_to_stale_loads(self.program, launch) if self.style.static else ()
+        exposed = () if self.style.checks_ptx else exposed_to_stale_loads(self.program, launch)
         yield from self.signature(start, launch.indices, launch.exchanged.union(exposed), more)
 
     def barrier(self) -> str:

@@ -3,7 +3,7 @@
 import re
 
 from kernelgen.targets import dialects
-from kernelgen.targets.gpu import GpuWriter, fixed_block
+from kernelgen.targets.gpu import GpuWriter, exposed_to_stale_loads, fixed_block
 from kernelgen.targets.writer import Lines, entry_name
 
 
@@ -20,7 +20,8 @@ class OpenCLWriter(GpuWriter):
         launch, block = self.launch, fixed_block(self.launch)
         yield f"__kernel __attribute__((reqd_work_group_size{block}))" if block else "__kernel"
         start = f"void {entry_name(self.program, launch)}"
-        yield from self.signature(start, launch.indices, launch.exchanged)
+        exposed = exposed_to_stale_loads(self.program, launch)
+        yield from self.signature(start, launch.indices, launch.exchanged | exposed)
 
     def opening(self) -> Lines:
         # PoCL 7.1 can run a lone thread's code twice, unless it thinks that threads may differ.

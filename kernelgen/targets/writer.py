@@ -46,6 +46,8 @@ class Style:
     """C only: last of all, take the address of a flag that ends every `while` loop."""
     asserts: bool = False
     """CUDA only: a guard that fails is an assertion on the device."""
+    checks_ptx: bool = False
+    """CUDA only: `runtime/nvrtc.py` compiles it, and looks for stale loads itself."""
     static: bool = False
     """Whether the functions are hidden from other files."""
 

@@ -162,15 +162,17 @@ def test_a_gpu_newer_than_nvrtc_gets_ptx():
     assert architecture_for(90, arch_specific=True) == "sm_90a"
 
 
-def test_no_written_array_is_loaded_through_the_read_only_cache(tmp_path):
+def test_no_written_array_is_loaded_through_the_read_only_cache():
     support.need("nvrtc")
     knl = kg.make_kernel("{[i]: 1<=i<n}", "y[i] = x[i] if fresh[i] else y[i-1]", name="fill")
     knl = kg.add_dtypes(knl, {"x,y": "float64", "fresh": "int32"})
-    assert "ld.global.nc.f64" not in ptx_of(kg.generate_source(knl, "cuda"), "sm_90")
-    kg.export(knl, tmp_path, "cuda")
-    assert "double *__restrict__ x" not in (tmp_path / "fill.cu").read_text()
+    source = kg.generate_source(knl, "cuda")
+    assert "double *x" in source
+    assert "ld.global.nc.f64" not in ptx_of(source.replace("*x", "*__restrict__ x"), "sm_90")
+    assert "double *restrict x" not in kg.generate_source(knl, "opencl")
     in_place = kg.add_dtypes(kg.make_kernel("{[i]: 0<=i<n}", "y[i] += x[i]"), {"x,y": "float64"})
-    assert "ld.global.nc.f64" in ptx_of(kg.generate_source(in_place, "cuda"), "sm_90")
+    source = kg.generate_source(in_place, "cuda").replace("*x", "*__restrict__ x")
+    assert "ld.global.nc.f64" in ptx_of(source, "sm_90")
 
 
 def test_a_block_that_an_opencl_device_cannot_hold():

@@ -7,8 +7,8 @@ __device__ inline int min_i32(int a, int b) { return a < b ? a : b; }
 
 extern "C" __global__ void __launch_bounds__(256)
 kg_dot_product_0(
-    const float *__restrict__ x,
-    const float *__restrict__ y,
+    const float *x,
+    const float *y,
     float *__restrict__ dot,
     float *__restrict__ sum_k_part,
     int n)
