@@ -37,7 +37,7 @@ def _typical(size: int) -> int:
     if size <= 64:
         return size
     # In large products it matters just how many tiles there are.
-    step = 1 << size.bit_length() - (5 if size > 1024 else 3)
+    step = 1 << size.bit_length() - (5 if size > 1024 else 4 if size > 256 else 3)
     return -(-size // step) * step - gcd(size, lines := min(step, 64)) % lines
 
 

@@ -30,14 +30,9 @@ def joinings(product: Product) -> Iterator[Recipe]:
     # A temporary's values belong to the iterations of its key, which have to stay plain.
     keys = frozenset().union(*(site.access.key_names for site in product.region.sites))
     whole = tuple(tuple(i for i in each.loops if i not in keys) for each in product.operands)
-    adjacent = tuple(_adjacent(product, loops) for loops in whole)
-    has_window = survey.points(product.reduced) > survey.extents[product.depth]
-    for summed in (
-        (product.reduced, ()) if has_window and product.is_reduction else (product.reduced,)
-    ):
-        for sides in dict.fromkeys((adjacent, whole)):
-            if groups := [loops for loops in (*sides, summed) if loops[1:]]:
-                yield partial(_join, groups)
+    for sides in dict.fromkeys((tuple(_adjacent(product, loops) for loops in whole), whole)):
+        if groups := [loops for loops in (*sides, product.reduced) if loops[1:]]:
+            yield partial(_join, groups)
 
 
 def _adjacent(product: Product, loops: tuple[str, ...]) -> tuple[str, ...]:
@@ -80,14 +75,14 @@ def _pack(region: Region, band: list[str], fast: str, draft: Draft) -> None:
     # Over a whole window, the digits of the slower loop are constants.
     window = prod(each.const for each in map(affine, _divisors(region, band[-1])) if not each.terms)
     rounds = window * ceil(_ROUNDS / window) if window <= _MOST_ROUNDS else _ROUNDS
-    lanes = Part("lane", max(4 // region.itemsize, 1), "vec")
-    across = WARP
+    across, lanes = WARP, 1
     if _divisors(region, fast):
-        # A block at an edge loads its elements one after the other.
-        vectors = region.survey.extents[fast] / lanes.length
+        # With vectors, a block at an edge loads one after the other. So there had better be none.
+        lanes = max(4 // region.itemsize, 1)
+        vectors = region.survey.extents[fast] / lanes
         exact = (n for n in range(3 * WARP, 2 * _THREADS + 1) if vectors % n == 0)
         across = max(exact, key=lambda n: (n % WARP == 0, n), default=_THREADS)
-    along = draft.cut(fast, "block", Part("thread", across, "l.0"), lanes)
+    along = draft.cut(fast, "block", Part("thread", across, "l.0"), Part("lane", lanes, "vec"))
     rows = Part("thread", max(_THREADS // across, 1), "l.1"), Part("round", rounds, "ilp")
     down = draft.cut(band[-1], "block", *rows)
     draft.blocks([*band[:-1], down["block"], along["block"]], 0, flat=True)

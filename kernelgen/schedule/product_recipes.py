@@ -146,7 +146,8 @@ def _place_blocks(draft: Draft, product: Product, tiling: Tiling, machine: Machi
         draft.call(group_blocks, _BAND)
     size = itemsize(product.dtype_of(product.left))
     fills_local_memory = 2 * tiling.local_bytes(size) > machine.local_bytes
-    if tiling.instruction == "wgmma" and tiling.via == "tma" and fills_local_memory:
+    has_waves = tiles > machine.multiprocessors
+    if tiling.instruction == "wgmma" and tiling.via == "tma" and fills_local_memory and has_waves:
         draft.call(persistent_blocks)
 
 
@@ -166,9 +167,12 @@ def _on_tensor_cores(
     ]
     for tile, operand, own in zip(tiles, product.operands, loops, strict=False):
         lay_fastest(draft, tile, own["own"] if product.tile_follows_side(operand) else depth)
-        if tiling.via == "async" and itemsize(product.dtype_of(operand)) >= 4:
-            fastest = fill_of(draft, tile).target.index[draft.knl.named[tile].axis_order[-1]]
-            _copy_singly_if_ragged(draft, product, operand, str(fastest))
+        size = itemsize(product.dtype_of(operand))
+        fastest = str(fill_of(draft, tile).target.index[draft.knl.named[tile].axis_order[-1]])
+        if tiling.via == "async" and size >= 4:
+            _copy_singly_if_ragged(draft, product, operand, fastest)
+        elif tiling.via == "registers" and product.is_aligned(operand):
+            draft.call(split_iname, fastest, VECTOR_BYTES // size, inner_tag="vec")
         source = draft.knl.named[operand.array]
         if tiling.via == "tma" and isinstance(source, Temporary) and not source.space:
             draft.call(set_temporary_address_space, source.name, "global")

@@ -15,11 +15,11 @@ from kernelgen.lower.machine import WARP, Machine
 
 MEMORY_BYTES = 12.5
 """What a multiprocessor gets from memory in a cycle, while all of them ask."""
-_CACHE_BYTES, _CACHE_BYTES_ALONE = 40.0, 64.0
+_CACHE_BYTES, _CACHE_BYTES_ALONE = 40.0, 54.0
 """The same from the L2 cache, and where few of them ask."""
 _GATHERED_STORE = 0.25
 """The cycles for a result that passes through local memory to a row that is not aligned."""
-_GATHERED = 0.33
+_GATHERED = 0.5
 """The cycles to find an element from the digits of joined loops."""
 LATENCY = 800
 """Of a load from memory."""
@@ -58,7 +58,7 @@ class _Unit(NamedTuple):
 _UNITS = {
     ("wgmma", "tma"): _Unit(2890, 3.9, 0.43, 1460, 0.86, 3, 37, 2770, 0.028, 1.1),
     ("mma", "async"): _Unit(950, 6, 2, 1800, 0.005, 0.12, 30, 3000, 0.038, 1.1),
-    ("mma", "registers"): _Unit(2880, 17.6, 1.7, 610, 0.01, 0.123, 21, 3060, 0.005, 0.67),
+    ("mma", "registers"): _Unit(2880, 17.6, 1.7, 610, 0.03, 0.123, 21, 3060, 0.005, 0.67),
     ("float64", "tma"): _Unit(184, 1.95, 0.6, 1060, 1.1, 2.4, 337, 940, 0.051, 1.7),
     ("float64", "async"): _Unit(192, 3.4, 1.9, 2270, 0, 0, 177, 1450, 0.004, 1.7),
     ("fma", "async"): _Unit(278, 3.7, 1.4, 1750, 0.115, 0.135, 8, 2150, 0.002, 0.39),
@@ -143,9 +143,10 @@ class Tiling(NamedTuple):
 _WGMMA_TILES = (
     (128, 256, 64, 2, 1, 4),
     (128, 256, 64, 2, 1, 3),
+    (128, 192, 64, 2, 1, 4),
     (128, 128, 128, 1, 1, 3),
     (128, 128, 64, 2, 1, 3),
-    (128, 128, 64, 2, 1, 6),
+    (128, 128, 64, 2, 1, 4),
     (128, 64, 128, 2, 1, 4),
     (128, 16, 128, 2, 1, 5),
     (64, 128, 128, 1, 1, 4),
