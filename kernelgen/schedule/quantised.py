@@ -65,7 +65,7 @@ def decoding_tilings(product: Product, dtype: str, machine: Machine) -> Iterator
             continue
         rows = min(max(1 << (product.length([other.along]) - 1).bit_length(), 8), 128)
         # A sum over groups, or one that has been split, comes in stretches of a fixed length.
-        stretch = product.survey.fixed_length(product.depth) if product.reduced[1:] else 0
+        stretch = int(product.survey.fixed_length(product.depth) or 0) if product.reduced[1:] else 0
         for instruction, warps, deep, via in _ways(machine):
             depth = deep * _CHUNK if deep > 1 else min(_ROW_BITS // int(bits), 256)
             if deep > 1 and (product.is_nested or (stretch and stretch < depth)):
