@@ -6,7 +6,7 @@ from functools import partial
 from itertools import takewhile
 from math import prod
 
-from kernelgen.ir.expr import Access, Const, Expr, Var, rewriter
+from kernelgen.ir.expr import Access, Const, Expr, Var, largest_replacer, rewriter, walk_lazily
 from kernelgen.lower.building import arithmetic, number, plus
 from kernelgen.lower.environment import Environment
 from kernelgen.lower.intrinsics import (
@@ -27,6 +27,7 @@ from kernelgen.lower.program import (
     For,
     If,
     Launch,
+    Let,
     Node,
     Store,
     arrays_in,
@@ -100,19 +101,31 @@ def _resets_unguarded(loop: Node) -> Body | None:
 
 
 def _loads_first(env: Environment, loop: Node) -> Body | None:
-    """Loads into registers that follow a product start before it, so that they end under it."""
+    """Scales of a product's sums are loaded before it starts, so that they arrive under it."""
     if not isinstance(loop, For) or not any(map(_is_only_wgmma, loop.body)):
         return None
-
-    def is_early(at: int, node: Node) -> bool:
-        own = {name for name in node.arrays if env.buffers[name].space == "private"}
-        read = node.arrays - own
-        is_load = bool(own and read) and read.isdisjoint(env.written)
-        is_plain = all(isinstance(each, For | If | Store) for each in descendants((node,)))
-        return is_load and is_plain and own.isdisjoint(arrays_in(loop.body[:at]))
-
-    early = [node for at, node in enumerate(loop.body) if is_early(at, node)]
-    return (replace(loop, body=(*early, *(node for node in loop.body if node not in early))),)
+    *around, store = descendants(loop.body[-1:])
+    tests = [n for n in around if isinstance(n, If) and not (n.otherwise or n.condition.arrays)]
+    nest = [node for node in around if isinstance(node, For) and node.kind == "unrolled"]
+    is_plain = len(tests) + len(nest) == len(around) and Let not in map(type, loop.body)
+    if not (nest and is_plain and isinstance(store, Store)):
+        return None
+    if not all(each.iname in env.lengths for each in nest):
+        return None
+    registers: dict[Expr, Access] = {}
+    for read, under in walk_lazily((store.value, ())):
+        if isinstance(read, Access) and read.index and read.arrays.isdisjoint(env.written):
+            # Scales for single columns would take too many registers.
+            if not under and nest[-1].iname not in read.names:
+                own = [each.iname for each in nest if each.iname in read.names]
+                shape, dtype = (env.lengths[i].const for i in own), env.buffers[read.array].dtype
+                name = env.symbols.add_buffer(f"{read.array}_own", dtype, "private", *shape)
+                registers[read] = Access(name, tuple(map(Var, own)))
+    if not (early := [Store(held, read, store.line) for read, held in registers.items()]):
+        return None
+    loads = rewrite_nodes(loop.body[-1:], lambda node: tuple(early) if node is store else None)
+    scaling = rewrite_expressions(loop.body[-1:], largest_replacer(registers))
+    return (replace(loop, body=(*loads, *loop.body[:-1], *scaling)),)
 
 
 def _without_resets(env: Environment, body: Body) -> Body:

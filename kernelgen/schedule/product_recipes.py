@@ -7,7 +7,7 @@ from math import ceil
 from kernelgen.ir.affine import constant
 from kernelgen.ir.dtypes import itemsize
 from kernelgen.ir.expr import walk
-from kernelgen.ir.tags import INNERMOST, UNROLLED
+from kernelgen.ir.tags import INNERMOST
 from kernelgen.ir.variable import Temporary
 from kernelgen.lower.machine import Machine
 from kernelgen.schedule.draft import Draft, Part, Recipe
@@ -18,7 +18,6 @@ from kernelgen.schedule.tilings import Tiling
 from kernelgen.schedule.window_recipes import tile_windows
 from kernelgen.transforms.blocks import group_blocks, persistent_blocks
 from kernelgen.transforms.data import buffer_array
-from kernelgen.transforms.edges import zero_fill
 from kernelgen.transforms.layout import pad_array, set_temporary_address_space, tag_array_axes
 from kernelgen.transforms.loops import split_iname, tag_inames
 from kernelgen.transforms.pipeline import pipeline
@@ -89,8 +88,6 @@ def _tile(
     words = tiling.rows * tiling.columns * product.itemsize // (4 * tiling.threads)
     if overlaps and words <= _MOST_BUFFERED_WORDS:
         _load_results_together(draft, product)
-    if overlaps and tiling.instruction and product.is_nested:
-        _load_scales_first(draft, product)
     has_steps = product.length(product.reduced) > tiling.depth or tiling.via == "tma"
     if overlaps and has_steps:
         via = {"via": tiling.via} if tiling.via != "registers" else {}
@@ -117,18 +114,6 @@ def _load_results_together(draft: Draft, product: Product) -> None:
         if "vec" in map(own.get, store.target.index[-1].names):
             copies = (s for s in draft.knl.statements if s.serves and s.serves.array == name)
             draft.call(tag_inames, ", ".join(f"{s.inames[-1]}:vec" for s in copies), force=True)
-
-
-def _load_scales_first(draft: Draft, product: Product) -> None:
-    """Those of each row's inner sums. They arrive while the tensor cores work."""
-    total, column = product.update.target.array, product.right.along
-    scaling = next(s for s in draft.knl.statements if total in s.value.arrays)
-    own = ",".join(iname for iname in scaling.inames if draft.knl.tags.get(iname) in UNROLLED)
-    for site in (s for s in product.region.sites if total in s.statement.value.arrays):
-        is_shared = column not in site.access.names
-        if is_shared and not site.writes and site.access.names & {*product.reduced}:
-            options = {"default_tag": "unr", "within": f"writes:{scaling.target.array}"}
-            draft.call(zero_fill, ",".join(draft.stage(site.access.array, own, "own", **options)))
 
 
 def _place_blocks(draft: Draft, product: Product, tiling: Tiling, machine: Machine) -> None:
