@@ -5,7 +5,7 @@ from functools import partial
 from math import ceil, prod
 
 from kernelgen.errors import TransformError
-from kernelgen.ir.expr import Var
+from kernelgen.ir.expr import Var, is_op, walk
 from kernelgen.ir.nest import NestLoop
 from kernelgen.lower.machine import WARP, Machine
 from kernelgen.schedule.draft import Draft, Part, Recipe
@@ -72,6 +72,12 @@ class _Rows(Layout):
         is_near = all(survey.stride(site, fast) <= 1 for site in inner)
         return is_scattered and is_near and survey.extents[fast] >= 8
 
+    def _divides_by_sizes(self, inames: Sequence[str]) -> bool:
+        """As a reshape's subscripts do. Unrolled, their guards take the compiler minutes."""
+        parts = walk(*(subscript for site in self.region.sites for subscript in site.access.index))
+        divisions = (part.children for part in parts if is_op(part, "floor_divide"))
+        return any(by.names and not top.names.isdisjoint(inames) for top, by in divisions)
+
     def _row_loops(self, nodes: Sequence[NestLoop]) -> Iterator[str]:
         """In local memory any order is quick, and an outer loop needs the fewest barriers."""
         region, survey = self.region, self.region.survey
@@ -113,7 +119,9 @@ class _Rows(Layout):
         band = region.by_contiguity(region.band)
         draft.comment(f"A group of threads shares {', '.join(inames)}.")
         length = max(survey.extents[iname] for iname in inames)
-        lanes = 1 if region.has_steps() and length < 4 * WARP else self._lanes(draft, inames)
+        divides = self._divides_by_sizes(inames)
+        is_scalar = divides or (region.has_steps() and length < 4 * WARP)
+        lanes = 1 if is_scalar else self._lanes(draft, inames)
         group = self._group(draft, inames, lanes)
         if "threads" in draft.given:
             group = min(group, draft.given["threads"])
@@ -121,7 +129,7 @@ class _Rows(Layout):
         rounds = max(length // (group * lanes), 1)
         if rounds > _MOST_ROUNDS:
             rounds = ROUNDS if lanes > 1 else min(rounds, 2 * ROUNDS)
-        is_plain = not region.has_steps() and None not in map(survey.lengths.get, inames)
+        is_plain = not (divides or region.has_steps() or None in map(survey.lengths.get, inames))
         rounds = draft.choose("unroll", rounds, 1, 2) if is_plain and not self.in_one_block else 1
         parts = [
             # Each round gets partial results of its own, unless they would be too many.

@@ -104,6 +104,16 @@ def test_a_total_of_another_running_value_keeps_its_order():
     assert knl == plain
 
 
+def test_subscripts_that_divide_by_sizes_are_not_unrolled():
+    knl = kg.make_kernel(
+        "{[i,k]: 0<=i<m and 0<=k<n}",
+        "y[i] = sum(k, x[i, k//w, k%w])",
+        [kg.GlobalArg("x", "float32", shape="m, h, w"), ...],
+    )
+    tags = kg.autoschedule(knl, "cuda", {"m": 32, "n": 1 << 16, "h": 256, "w": 256}).tags
+    assert {"ilp", "vec", "unr"}.isdisjoint(tags.values()) and "l.0" in tags.values()
+
+
 def test_a_scan_that_cannot_span_the_grid_is_still_linear():
     knl = kg.make_kernel("{[r,i,j]: 0<=r<4 and r<=j<=i<n}", "s[r,i] = sum(j, x[r,j])")
     fast = kg.autoschedule(knl, "cuda", {"n": 1 << 20})
