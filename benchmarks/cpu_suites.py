@@ -107,12 +107,7 @@ def _ml(name, scale):
     for *got, wanted in zip(*(r if isinstance(r, tuple) else (r,) for r in results), strict=True):
         for each in got:
             check(name, each.float().numpy(), wanted.float().numpy(), 2e-2)
-
-    def measure():
-        times = fastest({n: (f, partial(copy.deepcopy, inputs)) for n, f in functions.items()})
-        return {ML: times["plain"] / times["ours"]}
-
-    return measure
+    return lambda: {ML: _speedup(*(partial(f, **inputs) for f in functions.values()))}
 
 
 def _product(dtype, m, n, k):
