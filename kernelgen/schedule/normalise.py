@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from math import inf
 
 from kernelgen.errors import TransformError
 from kernelgen.ir.affine import Affine, Constraints, variable
@@ -33,6 +34,7 @@ from kernelgen.transforms.scans import sequential_scan
 _SHORT = 16
 """Loops of fewer iterations are not worth reshaping."""
 _MOST_COPIED_STATEMENTS = 12
+_LINES_KEPT = 64
 _SHORTEST_RUN = 3 << 10
 """The bytes that a core has to get of each step. With fewer it prefetches its neighbour's."""
 
@@ -153,12 +155,18 @@ def hoist_parallel_loops(draft: Draft, judge: Judge) -> Draft:
 
 
 def _piece_for_a_core(region: Region, steps: NestLoop, machine: Machine) -> int | None:
-    """Of the region's first loop, if all the steps together earn the cores, and one does not."""
+    """Of the first loop: for reads across rows, or if only all the steps together earn cores."""
     survey, iname = region.survey, region.band[0]
     cycles = serial_cycles(survey, positions(steps), region.depth - 1, lanes_for(region, machine))
+    if cycles < 16 * machine.launch_cycles:
+        return None
+    across = (site for site in region.sites if 8 < survey.stride(site, iname) < inf)
+    if any(survey.stride(site, steps.loop.iname) == 1 for site in across) and not region.band[1:]:
+        # A step takes a cache line for each point, and the next steps should find it still there.
+        return _LINES_KEPT if survey.extents[iname] > 4 * _LINES_KEPT else None
     runs = region.work * region.itemsize // _SHORTEST_RUN
     pieces = min(machine.concurrent_blocks, runs, survey.extents[iname])
-    if pieces < 2 or cycles < 16 * machine.launch_cycles or earns_a_launch(region, machine):
+    if pieces < 2 or earns_a_launch(region, machine):
         return None
     multiple = 1 if region.band[1:] else 16  # Pieces share few cache lines.
     return -(-survey.extents[iname] // (pieces * multiple)) * multiple
