@@ -49,6 +49,7 @@ from kernelgen.transforms.rules import expand_subst, rule_names
 
 _PIECES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)
 _SECTOR_BYTES = 32
+_MOST_BUFFERED_BYTES, _FEW_TERMS = 256, 512
 _HOST_CYCLES = 13_000
 """Of the device, while Python starts one launch and finds its memory."""
 _GAIN_TO_JOIN = 0.95
@@ -234,13 +235,24 @@ def _tilings(product: Product, machine: Machine, problem: Problem) -> Iterator[T
     is_split = any(tiling.depth == fixed for tiling in tilings)
     if problem.has_ragged_results:
         tilings += [tiling._replace(gathers_results=True) for tiling in tilings]
+    # With few terms, results that are loaded one after the other would take most of the time.
+    stores = (site for site in product.region.sites if site.writes and not product.updated)
+    is_in_place = any(site.access in walk(site.statement.value) for site in stores)
+    is_short_update = is_in_place and product.length(product.reduced) <= _FEW_TERMS
     for tiling in tilings:
         fits = tiling.local_bytes(size, problem.result_size) <= machine.local_bytes
         if product.is_nested:
             fits &= tiling.rows * tiling.columns <= _MOST_NESTED_SUMS * tiling.threads
             fits &= not tiling.is_transposed
+        if is_short_update and tiling.instruction != "wgmma":
+            fits &= may_buffer_results(product, tiling)
         if fits and not (is_split and tiling.depth != fixed):
             yield tiling
+
+
+def may_buffer_results(product: Product, tiling: Tiling) -> bool:
+    """Whether a thread has the registers for its old results too."""
+    return tiling.rows * tiling.columns * product.itemsize <= _MOST_BUFFERED_BYTES * tiling.threads
 
 
 def _is_copied(product: Product, operand: Operand) -> bool:

@@ -11,7 +11,7 @@ from kernelgen.ir.tags import INNERMOST
 from kernelgen.ir.variable import Temporary
 from kernelgen.lower.machine import Machine
 from kernelgen.schedule.draft import Draft, Part, Recipe
-from kernelgen.schedule.product_plans import plans_for
+from kernelgen.schedule.product_plans import may_buffer_results, plans_for
 from kernelgen.schedule.products import VECTOR_BYTES, Operand, Product, fill_of, lay_fastest, use_of
 from kernelgen.schedule.quantised import decode_on_tensor_cores, resident_blocks
 from kernelgen.schedule.tilings import Tiling
@@ -26,7 +26,6 @@ from kernelgen.transforms.tensorize import tensorize
 
 _RANKS = 6
 """How many of the cheapest tilings are worth timing."""
-_MOST_BUFFERED_WORDS = 64
 _BAND = 8
 """Blocks that start in bands of so many rows find each other's operands in the cache."""
 
@@ -85,8 +84,7 @@ def _tile(
         tiles = _on_tensor_cores(draft, product, tiling, loops, depth)
     else:
         tiles = _in_registers(draft, product, tiling, loops, steps, depth)
-    words = tiling.rows * tiling.columns * product.itemsize // (4 * tiling.threads)
-    if overlaps and words <= _MOST_BUFFERED_WORDS:
+    if overlaps and may_buffer_results(product, tiling):
         _load_results_together(draft, product)
     has_steps = product.length(product.reduced) > tiling.depth or tiling.via == "tma"
     if overlaps and has_steps:

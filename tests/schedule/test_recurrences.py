@@ -54,3 +54,12 @@ def test_each_block_repeats_a_short_search(gpu, rng):
     assert kg.generate_source(knl, "cuda").count("__global__") == 1
     x = rng.random((4, 5, 600))
     assert_same(kg.compile(knl, gpu)(x=x.copy()), kg.interpret(plain, x=x.copy()))
+
+
+@pytest.mark.slow
+def test_a_short_update_in_place_loads_its_results_together():
+    plain = kg.make_kernel(
+        "{[i,j,k]: 0<=i,j<n and 0<=k<64}", "c[i,j] = c[i,j] - sum(k, a[i,k]*b[k,j])"
+    )
+    knl = kg.autoschedule(kg.add_dtypes(plain, {"a,b,c": "float64"}), "cuda", {"n": 4096})
+    assert "c_own" in knl.named
