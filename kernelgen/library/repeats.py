@@ -25,7 +25,7 @@ def key_of(values: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Any, ...
     key: list[object] = [*keywords]
     for value in values:
         if type(value) in PLAIN:
-            key += type(value), value
+            key += type(value), repr(value)  # 0.0 equals -0.0.
         elif isinstance(value, np.ndarray) or is_stand_in(value):
             return None
         elif (kind := kind_of(value)) and (facts := kind.facts(value)):
@@ -62,8 +62,10 @@ def repeater(job: Any, values: Sequence[Any], keywords: Sequence[str]) -> Repeat
     tests = [f"len(given) != {count}", f"len(named) != {len(keywords)}"]
     tests += (f"{name!r} not in named" for name in keywords)
     tests += (f"{given[at]} is not {given[first]}" for at, first in twins)
-    for at in constants:
+    for at, value in constants.items():
         tests += f"type({given[at]}) is not type(first[{at}])", f"{given[at]} != first[{at}]"
+        if type(value) is float and not value:
+            tests.append(f"repr({given[at]}) != {repr(value)!r}")
     args = [f"{name!r}: {given[at]}" for name, at in places]
     args += (f"{name!r}: scalars[{name!r}]" for name in scalars)
     text = f"lambda given, named: MISS if {' or '.join(tests)} else run({{{', '.join(args)}}})"

@@ -193,6 +193,12 @@ def test_repeated_calls_take_the_new_arrays(device, rng):
         assert_same(out.get(), a + b)
 
 
+def test_a_repeated_call_tells_the_zeros_apart(device):
+    ones = kg.to_device(np.ones(3), device)
+    for zero in (0.0, 0.0, -0.0, -0.0, 0.0):
+        assert (np.signbit(library.apply_mask(ones, zero).get()) == np.signbit(zero)).all()
+
+
 def test_long_sums_round_about_as_little_as_numpy():
     support.need("cpu")
     x = np.full(1 << 22, 0.1, np.float32)
