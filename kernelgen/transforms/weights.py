@@ -42,7 +42,7 @@ def round_weights(knl: Kernel) -> Kernel:
     """Rewrite each product of a 16-bit matrix and scaled integers as tensor cores can take it.
 
     The integers and the scales along the sum become one factor of the matrix's dtype, and other
-    scales leave the sum. Where that factor is a wider float by the rules of promotion, this is done
+    scales leave the sum. Where that factor is float32 by the rules of promotion, this is done
     only for bfloat16, and only if all the outputs are 16-bit floats. It changes the source, so it
     comes before any other transform.
 
@@ -131,9 +131,10 @@ def _regrouped(
     is_exact = (
         len(weights) == 1 and kind(str(types(coded[0]))) in "iu" and types(converted) == dtype
     )
-    if old != dtype and not (is_exact and old == "float32"):
-        if not (may_round and dtype == "bfloat16") or "float64" in _stated_dtypes(term, types):
-            return None
+    # Rounding to float16 could overflow.
+    is_licensed = old == "float32" and (is_exact or (may_round and dtype == "bfloat16"))
+    if old != dtype and not is_licensed:
+        return None
     factor = converted if types(converted) == dtype else Op("cast", (converted,), dtype)
     is_ready = rows[0] in term.children and {*map(types, term.children)} == {dtype}
     body = term if is_ready and factors == inside else _product([rows[0], factor])
@@ -179,10 +180,6 @@ def _reads_codes(expr: Expr, codes: set[str]) -> bool:
     if isinstance(expr, Access):
         return expr.array in codes
     return any(_reads_codes(child, codes) for child in expr.children if child.arrays & codes)
-
-
-def _stated_dtypes(term: Expr, types: Types) -> set[str | None]:
-    return {types(node) for node in walk(term) if isinstance(node, Access) or is_op(node, "cast")}
 
 
 def _converted(expr: Expr, types: Types, dtype: str) -> Expr:

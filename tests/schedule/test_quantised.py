@@ -25,7 +25,8 @@ def test_weights_are_decoded_in_registers(gpu):
     knl = kg.make_kernel(
         DOMAIN,
         """
-        y[i,j] = sum(k, x[i,k]*((q[k//8,j] >> 4*(k%8) & 15) - zero[j,k//128])*scale[j,k//128])
+        code(j,k) := bfloat16(q[k//8,j] >> 4*(k%8) & 15)
+        y[i,j] = sum(k, x[i,k]*(code(j,k) - zero[j,k//128])*scale[j,k//128])
         z[i,j] = sum(k, codes[j,k]*x[i,k]*t[j])
         """,
     )
@@ -57,6 +58,7 @@ def test_a_sum_over_bytes_and_their_halves_gets_one_loop():
         ("q[j,k]", "int8", "float32", "*bfloat16(q[j, k])"),
         ("(q[j,k] - 8)*scale[j,k//128]", "uint8", "bfloat16", "(bfloat16(q[j, k] - 8)*scale["),
         ("(q[j,k] & 15)*scale[j,k//128]", "int32", "float32", None),
+        ("(q[j,k] & 15)*scale[j,k//128]", "int32", "bfloat16", None),
         ("q[j,k]", "int16", "float32", None),
         ("float64(q[j,k])", "int8", "bfloat16", None),
     ],
