@@ -21,7 +21,7 @@ from kernelgen.ir.variable import Accumulator, Control, ScanTotal, Staged, UserT
 TAGS = ("g.0", "g.1", "l.0", "l.1", "unr", "ilp", "vec", "l.auto")
 STEPS = {
     **dict.fromkeys(("split", "prefetch", "precompute", "inline", "scan"), 6),
-    **dict.fromkeys(("to_grid", "reorder", "pipeline", "layout"), 4),
+    **dict.fromkeys(("to_grid", "reorder", "pipeline", "layout", "push"), 4),
     **dict.fromkeys(("tag", "buffer", "join", "chunk", "skew", "fission", "fusion"), 2),
     **dict.fromkeys(("space", "reduction", "privatize", "rules", "recipe", "zero_fill"), 2),
     **dict.fromkeys(("blocks", "promise", "fix", "rename", "batch"), 1),
@@ -48,7 +48,10 @@ def random_chain(seed):
     if seed % 10 == 9:
         text = ProductText(random)
         chain = Chain(random, text, knl := text.kernel(), text.inputs(knl))
-        chain.schedule_product(text)
+        if text.has_rule and seed % 40 == 9:
+            chain.apply(kg.round_weights)
+        else:
+            chain.schedule_product(text)
         chain.extend(random.randint(0, 2))
         return chain
     if seed % 20 == 7:
@@ -188,10 +191,14 @@ class Chain(Chooser):
         elif self.statement.atomic:
             self.apply(kg.privatize_updates, self.iname)
         if self.pick(False, False, True):
-            self.apply(self.pick(kg.hoist_reduction, kg.push_terms), self.inames[-1], self.iname)
+            self.apply(kg.hoist_reduction, self.inames[-1], self.iname)
         self.apply(
             self.pick(kg.split_reduction_inward, kg.split_reduction_outward), self.inames[-1]
         )
+
+    def push(self):
+        terms = [iname for iname in self.inames if iname.startswith("q")]
+        self.apply(kg.push_terms, self.pick(*terms or self.inames), self.iname)
 
     def scan(self):
         scans = [iname for iname in self.knl.inames if iname.startswith("s")]
@@ -291,7 +298,9 @@ class Chain(Chooser):
 
     def promise(self):
         """Only what is true."""
-        if self.pick(False, True):
+        if self.pick(False, False, True):
+            self.apply(kg.specialize_sizes, {"n": self.pick(5, 9, self.inputs.get("n", 1))})
+        elif self.pick(False, True):
             self.apply(kg.assume, self.pick("n < 99", f"m mod 2 = {self.inputs.get('m', 0) % 2}"))
         else:
             kg.verify(kg.tag_inames(self.knl, {self.iname: "g.2"}))
