@@ -102,6 +102,9 @@ class _Rows(Layout):
         if region.has_steps():
             # Steps that wait for each other are over soonest with one element for each thread.
             group = power_of_two(length, power_of_two(length, 2, 8), min(2 * THREADS, most))
+        elif vectors >= most and all(survey.freedom[i] == Freedom.PARALLEL for i in inames):
+            # With nothing to combine, a long row streams fastest through the largest block.
+            group = most
         else:
             each = max(_MOST_ROUNDS, _LONG_ROUNDS // lanes)
             # With fewer rows under way, each stays in the cache from one pass to the next.
