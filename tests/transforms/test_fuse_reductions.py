@@ -141,6 +141,8 @@ def test_what_others_need_is_still_stored():
     [
         ("<> top = max(j, x[i,j]); y[i] = sum(j, (x[i,j] - top)**2)", "is not like exp"),
         ("<> top = max(j, x[i,j]); y[i] = sum(j, exp(top - x[i,j]))", "must fall"),
+        ("<> t = max(j, x[i,j]); y[i] = sum(j, exp(x[i,j] - t)*exp(t - x[i,j]))", "must fall"),
+        ("<> t = max(j, x[i,j]); y[i] = sum(j, exp(2*(x[i,j] - t))/exp(x[i,j] - t))", "must fall"),
         ("<> top = max(j, x[i,j]); y[i] = sum(j, exp(c*(x[i,j] - top)))", "is not like exp"),
         ("<> top = max(j, x[i,j]); y[i] = sum(w, exp(x[i,w] - top))", "beyond those"),
         ("<> top = max(j, x[i,j]); x[i,0] = 1; y[i] = sum(j, exp(x[i,j] - top))", "no sum over"),

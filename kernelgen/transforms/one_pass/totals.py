@@ -265,10 +265,11 @@ class Totals:
             else:
                 own, reference, rest = self._exponential(factor)
                 references.add(reference)
+                # Rates that cancelled would hide the NaNs that the source gives.
+                if own * power < 0 or len(references) > 1:
+                    raise Unfit("an exponential must fall as the maximum rises")
                 rate += own * power
                 later += ((each, power) for each in rest)
-        if rate < 0 or len(references) > 1:
-            raise Unfit("an exponential must fall as the maximum rises")
         # The 1 of `1/total` would pass for a weight, which float16 might not hold.
         weights = [each for each in weights if each[0] is not Const(1)]
         if len(weights) + len(columns) > 2 and dtype:
